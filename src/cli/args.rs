@@ -1,0 +1,90 @@
+//! The command line.
+
+use crate::state::Goal;
+use clap::{Args, Parser, Subcommand};
+use std::path::PathBuf;
+
+/// Reshards live PostgreSQL: copy, catch up, verify, switch, and stream back until you are sure.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit codes: 0 done, 1 failed (run it again), 2 bad command line or plan, 3 refused, 4 checksums differ, 5 needs a person."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON document on stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Do not ask for confirmation
+    #[arg(long, short, global = true)]
+    pub yes: bool,
+}
+
+#[derive(Args)]
+pub struct PlanFile {
+    /// The plan file
+    #[arg(value_name = "PLAN")]
+    pub path: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Reshard throwaway local servers under live writes, and audit the result
+    Demo,
+    /// Find everything that would stop the move; changes nothing
+    Check(PlanFile),
+    /// Start or resume the move as far as `verified`, then keep streaming and obey the other commands
+    Run {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Take the move to this phase, apply all that was committed before now, and exit
+        #[arg(long, value_name = "PHASE", ignore_case = true)]
+        until: Option<Goal>,
+        /// Check, then count and checksum each flow, against the targets' rows if they have any; changes nothing
+        #[arg(long, conflicts_with = "until")]
+        dry_run: bool,
+    },
+    /// Show the phase, progress, lag, retained WAL and what to do next
+    Status {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Show it again every second
+        #[arg(long, conflicts_with = "json")]
+        watch: bool,
+    },
+    /// Compare checksums under live writes, and name the rows that differ
+    Verify {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// First copy the rows that differ again, from the side that owns writes
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Hand reads or writes to the shards of [to]
+    #[command(subcommand)]
+    Switch(Switch),
+    /// Return writes and reads to [from], with nothing lost
+    Rollback(PlanFile),
+    /// Verify, end the streams, and delete leftover rows on shards that stay; there is no rollback after it
+    Complete {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Do not delete the leftover rows
+        #[arg(long)]
+        keep_rows: bool,
+        /// Do not verify first: for when the reverse stream cannot run
+        #[arg(long)]
+        force: bool,
+    },
+    /// While [from] owns writes: remove the copies and all that the move installed
+    Abort(PlanFile),
+}
+
+#[derive(Subcommand)]
+pub enum Switch {
+    /// Send reads to [to], which trails writes by the lag
+    Reads(PlanFile),
+    /// Pause the writers of moving keys for a moment, and make [to] their owner
+    Writes(PlanFile),
+}

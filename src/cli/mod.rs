@@ -1,0 +1,124 @@
+//! Arguments in; reports, progress and exit codes out.
+
+mod args;
+mod inspect;
+mod progress;
+mod report;
+mod status;
+
+use crate::driver;
+use crate::error::{Context, Error, Result};
+use crate::fleet::Fleet;
+use crate::plan::{MAX_PLAN_BYTES, Plan};
+use crate::state::{Phase, Store, Wish};
+use args::{Cli, Command, PlanFile, Switch};
+use clap::Parser;
+use indicatif::ProgressBar;
+use report::Output;
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::ExitCode;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+pub async fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let bar = progress::init();
+    let result = run(&cli, &bar).await;
+    bar.finish_and_clear();
+    // A reader that has gone away changes nothing about the outcome.
+    match result {
+        Ok(output) => {
+            drop(writeln!(io::stdout(), "{}", if cli.json { output.json(true).to_string() } else { output.text }));
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            drop(writeln!(io::stderr(), "error: {error}"));
+            if cli.json {
+                drop(writeln!(io::stdout(), "{}", Output::of_error(&error).json(false)));
+            }
+            ExitCode::from(error.kind as u8)
+        }
+    }
+}
+
+async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
+    let (plan, wish) = match cli.command {
+        Command::Demo => return crate::demo::run().await.and_then(report::demo),
+        Command::Check(ref plan) => return inspect::check(&open(plan, bar)?.0).await,
+        Command::Run { ref plan, dry_run: true, .. } => return inspect::dry_run(&open(plan, bar)?.0).await,
+        Command::Status { ref plan, watch } => return status::show(&open(plan, bar)?.0, &plan.path, watch).await,
+        Command::Run { ref plan, until, .. } => (plan, until.map_or(Wish::Run, Wish::Reach)),
+        Command::Verify { ref plan, repair } => (plan, Wish::Verify { repair }),
+        Command::Switch(Switch::Reads(ref plan)) => (plan, Wish::SwitchReads),
+        Command::Switch(Switch::Writes(ref plan)) => (plan, Wish::SwitchWrites),
+        Command::Rollback(ref plan) => (plan, Wish::Rollback),
+        Command::Complete { ref plan, keep_rows, force } => (plan, Wish::Complete { keep_rows, force }),
+        Command::Abort(ref plan) => (plan, Wish::Abort),
+    };
+    let (fleet, _shown) = open(plan, bar)?;
+    if !cli.yes {
+        confirm(&fleet, wish).await?;
+    }
+    let (stop, _listening) = stop_on_signal()?;
+    let granted = driver::grant(&fleet, wish, &stop).await?;
+    let phase = granted.answer.phase;
+    if granted.drove && !matches!(phase, Phase::Completed | Phase::Aborted) {
+        tracing::warn!(
+            "nothing streams once this exits, and the shards keep their WAL until `reshard run {}` does",
+            plan.path.display()
+        );
+    }
+    report::answer(&fleet.plan.name, &granted.answer, &plan.path)
+}
+
+/// The fleet's progress is shown for as long as the handle lives.
+fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<()>)> {
+    let path = file.path.display().to_string();
+    let mut text = String::new();
+    let read = std::fs::File::open(&file.path).and_then(|file| file.take(MAX_PLAN_BYTES + 1).read_to_string(&mut text));
+    if read.map_err(|error| Error::usage(error.to_string())).context(&path)? as u64 > MAX_PLAN_BYTES {
+        return Err(Error::usage(format!("{path}: a plan is at most {} MiB", MAX_PLAN_BYTES >> 20)));
+    }
+    let fleet = Fleet::new(Plan::parse(&text, &path, &|name| std::env::var(name).ok())?)?;
+    let shown = AbortOnDropHandle::new(tokio::spawn(progress::show(fleet.progress.clone(), bar.clone())));
+    Ok((fleet, shown))
+}
+
+async fn confirm(fleet: &Fleet, wish: Wish) -> Result<()> {
+    let name = &fleet.plan.name;
+    let question = match wish {
+        Wish::Complete { .. } => format!("Complete the move {name}? There is no rollback after this."),
+        Wish::Abort => format!("Abort the move {name}, and remove all that it has copied?"),
+        _ => return Ok(()),
+    };
+    // There is no sense in asking for what would be refused, or is done.
+    if driver::settled(Store::connect(&fleet.plan).await?.load().await?.as_ref(), wish, name)?.is_some() {
+        return Ok(());
+    }
+    if !io::stdin().is_terminal() {
+        return Err(Error::usage(format!("{question} There is no terminal to ask on, so add --yes.")));
+    }
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        Ok(())
+    } else {
+        Err(Error::refused("nothing was changed"))
+    }
+}
+
+fn stop_on_signal() -> Result<(CancellationToken, AbortOnDropHandle<()>)> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = CancellationToken::new();
+    let stopping = stop.clone().drop_guard();
+    let listening = tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        drop(stopping);
+    });
+    Ok((stop, AbortOnDropHandle::new(listening)))
+}

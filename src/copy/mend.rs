@@ -1,0 +1,180 @@
+//! Making dirty rows right: deleting them from a target, and copying them again from a snapshot at
+//! which the stream is held.
+
+use super::pump::Pump;
+use super::{entries, in_flow};
+use crate::catalog::Table;
+use crate::error::{Context, Result};
+use crate::fleet::{Move, each};
+use crate::pg::{Session, sql};
+use crate::placement::{ShardId, Side};
+use crate::stream::Streams;
+use crate::stream::slots::{self, FlowStage, Snapshot};
+use std::collections::BTreeSet;
+
+/// Keys in one statement.
+const CHUNK_KEYS: u64 = 10_000;
+/// Keys under one snapshot, unless they come faster than they go.
+const ROUND_KEYS: u64 = 200_000;
+
+/// Deletes the dirty rows from the targets of `source`, which leaves no row there twice.
+pub async fn purge(mv: &Move, streams: &Streams, source: ShardId) -> Result<()> {
+    streams.source(source).catch_up().await?;
+    let on_target = async |target| {
+        let dirty = Dirty::read(mv, source, target).await?;
+        if dirty.keyed.is_empty() {
+            return Ok(());
+        }
+        let session = mv.writer(target, "mend").await?;
+        for table in dirty.keyed {
+            session.batch(&mv.work(&purge_statement(mv, source, table))).await?;
+        }
+        Ok(())
+    };
+    each(mv.topology().targets(Side::From, source), on_target).await.map(drop)
+}
+
+fn purge_statement(mv: &Move, source: ShardId, table: &Table) -> String {
+    format!(
+        "WITH d AS (UPDATE reshard.dirty SET purged = true WHERE {} AND NOT purged AND key <> '[]' RETURNING key)
+         DELETE FROM ONLY {} t USING d WHERE {}",
+        entries(mv, source, table),
+        table.sql(),
+        table.has_key(|part| format!("d.key ->> {part}"))
+    )
+}
+
+/// Mends every target of `source`, in rounds while there is much to do, and leaves them all streaming.
+pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> Result<()> {
+    let mut keys_before = u64::MAX;
+    loop {
+        let (mut targets, mut all_tracking) = (Vec::new(), true);
+        for target in mv.topology().targets(side, source) {
+            let tracking = slots::flow(mv, source, target).await?.0 != FlowStage::Streaming;
+            if tracking || !Dirty::read(mv, source, target).await?.is_empty() {
+                targets.push(target);
+                all_tracking &= tracking;
+            }
+        }
+        if targets.is_empty() {
+            return Ok(());
+        }
+        let shards = [source];
+        let (sessions, (hold, snapshots)) =
+            tokio::try_join!(each(&targets, |&target| mv.writer(target, "mend")), streams.hold(&shards))?;
+        let dirty = each(&targets, |&target| Dirty::read(mv, source, target)).await?;
+        let keys: u64 = dirty.iter().map(|dirty| dirty.keys).sum();
+        // A target that is streaming cannot be left without its dirty rows between rounds.
+        let last = keys <= ROUND_KEYS || keys >= keys_before || !all_tracking;
+        keys_before = keys;
+        let flows: Vec<_> = targets
+            .iter()
+            .zip(&sessions)
+            .zip(dirty)
+            .map(|((&target, session), dirty)| Flow { target, session, dirty })
+            .collect();
+        round(mv, side, source, &snapshots[0], &flows, last)
+            .await
+            .context(format_args!("mending rows from shard {}", mv.name(source)))?;
+        hold.release(if last { &targets } else { &[] });
+    }
+}
+
+struct Flow<'a> {
+    target: ShardId,
+    session: &'a Session,
+    dirty: Dirty<'a>,
+}
+
+async fn round(
+    mv: &Move,
+    side: Side,
+    source: ShardId,
+    snapshot: &Snapshot,
+    flows: &[Flow<'_>],
+    last: bool,
+) -> Result<()> {
+    let pump = |table| Pump { mv, side, source, from: &snapshot.session, table };
+    // Every stale row goes before any fresh one comes, since a unique value may have passed between them.
+    each(flows, async |flow| {
+        let purges = sql::join(flow.dirty.keyed.iter().map(|table| purge_statement(mv, source, table)), ";");
+        flow.session.batch(&format!("{}; {purges}", mv.begin())).await
+    })
+    .await?;
+
+    for table in mv.layout.tables.iter().filter(|_| last) {
+        let whole = flows.iter().filter(|flow| flow.dirty.whole.contains(&table.sql()));
+        let whole: Vec<_> = whole.map(|flow| (flow.target, flow.session)).collect();
+        if whole.is_empty() {
+            continue;
+        }
+        each(&whole, async |&(target, session)| {
+            let rows = format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(mv, table, side, source, target));
+            session.batch(&format!("{rows}; DELETE FROM reshard.dirty WHERE {}", entries(mv, source, table))).await
+        })
+        .await?;
+        pump(table).run("true", &table.with_columns(), &whole).await?;
+    }
+
+    let mut allowance = if last { u64::MAX } else { ROUND_KEYS };
+    for flow in flows {
+        for &table in &flow.dirty.keyed {
+            let mut after = r"\x".to_owned();
+            while allowance > 0 {
+                let values = [
+                    ("entries", &*entries(mv, source, table)),
+                    ("after", &sql::literal(&after)),
+                    ("most", &CHUNK_KEYS.to_string()),
+                ];
+                let taken = flow.session.texts(&sql::fill(include_str!("take_dirty.sql"), &values)).await?;
+                let [Some(keys), Some(digest)] = &taken[..] else { break };
+                let keys = format!(
+                    "FROM jsonb_array_elements({}) d(key) WHERE {}",
+                    sql::literal(keys),
+                    table.has_key(|part| format!("d.key ->> {part}"))
+                );
+                // Two spellings of one key, such as 1.0 and 1.00, may fall into different chunks.
+                flow.session.batch(&format!("DELETE FROM ONLY {} t WHERE EXISTS (SELECT {keys})", table.sql())).await?;
+                pump(table)
+                    .run(&format!("EXISTS (SELECT {keys})"), &table.with_columns(), &[(flow.target, flow.session)])
+                    .await?;
+                (after, allowance) = (digest.clone(), allowance.saturating_sub(CHUNK_KEYS));
+            }
+        }
+    }
+
+    let mut commit = "COMMIT".to_owned();
+    if last {
+        let (position, source) = (snapshot.position, mv.literal(source));
+        commit = format!(
+            "UPDATE reshard.flow SET stage = 'streaming', position = '{position}' WHERE source = {source}; {commit}"
+        );
+    }
+    each(flows, |flow| flow.session.batch(&commit)).await.map(drop)
+}
+
+/// What a target holds as dirty for one source.
+struct Dirty<'a> {
+    keyed: Vec<&'a Table>,
+    /// By their names in SQL.
+    whole: BTreeSet<String>,
+    keys: u64,
+}
+
+impl<'a> Dirty<'a> {
+    async fn read(mv: &'a Move, source: ShardId, target: ShardId) -> Result<Self> {
+        let query = "SELECT tbl, key = '[]', count(*) FROM reshard.dirty WHERE source = $1 GROUP BY 1, 2";
+        let (mut whole, mut keyed, mut keys) = (BTreeSet::new(), BTreeSet::<String>::new(), 0);
+        for row in mv.session(target).query(query, &[&mv.name(source)]).await? {
+            if row.get(1) { &mut whole } else { &mut keyed }.insert(row.get(0));
+            keys += row.get::<_, i64>(2) as u64;
+        }
+        let keyed =
+            mv.layout.tables.iter().map(|table| &**table).filter(|table| keyed.contains(&table.sql())).collect();
+        Ok(Self { keyed, whole, keys })
+    }
+
+    fn is_empty(&self) -> bool {
+        self.keys == 0
+    }
+}

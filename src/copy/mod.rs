@@ -1,0 +1,41 @@
+//! The bulk copy: fuzzy, then mended.
+//!
+//! One snapshot for a whole copy would hold back vacuum, pile up log and not resume. So each page
+//! range is read under its own, while the stream records the key of every row that is touched. A row
+//! that nobody touched arrives exactly once. Any other may arrive twice, or never:
+//!
+//! ```text
+//! range 1 is copied, with row A       the target has A
+//! UPDATE moves A to a page of range 2     A's key is dirty
+//! range 2 is copied, with A again     the target has two of A
+//! purge                               the target has none, and unique indexes can be built
+//! mend, under a snapshot at P         the target has A as of P, and streams from P
+//! ```
+
+pub mod leftovers;
+pub mod mend;
+mod pump;
+pub mod ranges;
+
+use crate::catalog::Table;
+use crate::fleet::Move;
+use crate::pg::sql;
+use crate::placement::{ShardId, Side};
+
+/// The condition for the rows, called `t`, that `source` sends to `target` while `side` owns writes.
+fn in_flow(mv: &Move, table: &Table, side: Side, source: ShardId, target: ShardId) -> String {
+    if table.reference {
+        return "true".to_owned();
+    }
+    let owner = |side: Side, shard| format!("{} = {}", owner(table, side), mv.literal(shard));
+    format!("{} AND {}", owner(side, source), owner(side.other(), target))
+}
+
+fn owner(table: &Table, side: Side) -> String {
+    format!("reshard.owner('{side}', {})", table.shard_key("t"))
+}
+
+/// The condition for one flow's entries for a table, in `reshard.copied` or `reshard.dirty`.
+fn entries(mv: &Move, source: ShardId, table: &Table) -> String {
+    format!("source = {} AND tbl = {}", mv.literal(source), sql::literal(&table.sql()))
+}

@@ -1,0 +1,131 @@
+//! One attempt to stop the writes of moving keys on every shard.
+
+use crate::error::{Error, Result};
+use crate::fleet::{GATE_LOCK, LOCK_CLASS, Move, each};
+use crate::pg::Session;
+use crate::placement::ShardId;
+use crate::schema::gate::{self, Mode};
+use crate::schema::sequences;
+use crate::state::State;
+use crate::stream::Streams;
+use crate::verify::signature;
+use futures_util::future::join_all;
+use std::time::{Duration, Instant};
+use tokio::time::timeout;
+
+/// How long opening a gate may take before the shard is taken to be out of reach.
+const OPEN_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Why an attempt was undone.
+pub enum Setback {
+    /// Writers on this shard did not finish in time.
+    Locked(ShardId),
+    Slow,
+    /// Something has changed that the verification did not see.
+    Void,
+}
+
+/// No shard takes a moving key, and the targets have every write.
+pub struct Fence {
+    /// By shard. Each holds its shard's gate lock.
+    sessions: Vec<Session>,
+    began: Instant,
+}
+
+impl Fence {
+    /// With `bounce`, writers that would wait are turned away with `40001`.
+    pub async fn attempt(
+        mv: &Move,
+        streams: &Streams,
+        state: &State,
+        max_pause: Duration,
+        bounce: bool,
+    ) -> Result<Result<Self, Setback>> {
+        let sessions = each(mv.topology().all(), async |shard| {
+            let session = mv.writer(shard, "switch").await?;
+            // The first run of each statement in a session is the slow one.
+            session.batch(&mv.work(&signature::query(mv))).await?;
+            Ok(session)
+        });
+        let sessions = sessions.await?;
+        streams.set_eager(true);
+        let fence = Self { sessions, began: Instant::now() };
+        // The rest of the pause is for the decision and for opening the gates.
+        let budget = max_pause * 4 / 5;
+        let closed = timeout(budget, fence.close(mv, streams, state, max_pause, bounce))
+            .await
+            .unwrap_or(Ok(Some(Setback::Slow)));
+        streams.set_eager(false);
+        let Some(setback) = closed.transpose() else { return Ok(Ok(fence)) };
+        let reopened = fence.open(mv, state).await;
+        setback.and_then(|setback| reopened.map(|_| Err(setback)))
+    }
+
+    async fn close(
+        &self,
+        mv: &Move,
+        streams: &Streams,
+        state: &State,
+        max_pause: Duration,
+        bounce: bool,
+    ) -> Result<Option<Setback>> {
+        let wait = (max_pause / if bounce { 2 } else { 5 }).as_millis().max(1);
+        let drain = if bounce { gate::set(state, Mode::Draining) } else { String::new() };
+        let lock = mv.work(&format!(
+            "SET idle_session_timeout = {}; SET LOCAL lock_timeout = {wait}; SET LOCAL synchronous_commit = off;
+             {drain}; SELECT pg_advisory_lock({LOCK_CLASS}, {GATE_LOCK})",
+            max_pause.as_millis()
+        ));
+        for (shard, locked) in
+            join_all(self.sessions.iter().map(|session| session.batch(&lock))).await.into_iter().enumerate()
+        {
+            match locked {
+                Err(error) if error.is_contention() => return Ok(Some(Setback::Locked(ShardId(shard)))),
+                locked => locked?,
+            }
+        }
+
+        let (writes, topology) = (state.writes(), mv.topology());
+        let sources = topology.sources(writes);
+        let ((), furthest) = tokio::try_join!(streams.catch_up(&sources), sequences::furthest(mv, writes))?;
+
+        let signatures = state.verification.as_ref().map_or(&[][..], |verification| &verification.signatures);
+        let closed = each(topology.all().zip(&self.sessions), async |(shard, session)| {
+            let advance =
+                if topology.serves(writes.other(), shard) { sequences::advance(mv, &furthest) } else { String::new() };
+            let mut answers = session
+                .texts(&mv.work(&format!("{}; {advance}; {}", gate::set(state, Mode::Closed), signature::query(mv))))
+                .await?;
+            let unchanged = answers.pop().flatten().as_ref() == signatures.get(shard.0);
+            Ok((unchanged, !answers.contains(&Some("f".to_owned()))))
+        })
+        .await?;
+        Ok(match (closed.iter().all(|(unchanged, _)| *unchanged), closed.iter().all(|(_, advanced)| *advanced)) {
+            (false, _) => Some(Setback::Void),
+            (_, false) => Some(Setback::Slow),
+            _ => None,
+        })
+    }
+
+    /// Opens every gate to the side that `state` names, and lets go. Returns the length of the pause.
+    /// Every shard is tried, whatever becomes of the others.
+    pub async fn open(self, mv: &Move, state: &State) -> Result<Duration> {
+        let publish = mv.work(&gate::publish(mv, state));
+        // On the fence's own session it queues behind a closing that may still be on its way.
+        let and_let_go = format!("BEGIN; {publish}; COMMIT; SELECT pg_advisory_unlock_all()");
+        let on_shard = async |(shard, session): (ShardId, Session)| {
+            let opening = async {
+                match session.batch(&and_let_go).await {
+                    Err(_) if session.client().check_connection().await.is_err() => {
+                        mv.session(shard).batch(&publish).await
+                    }
+                    opened => opened,
+                }
+            };
+            let late = |_| Error::failed(format!("shard {} does not answer", mv.name(shard)));
+            timeout(OPEN_DEADLINE, opening).await.map_err(late)?
+        };
+        join_all(mv.topology().all().zip(self.sessions).map(on_shard)).await.into_iter().collect::<Result<()>>()?;
+        Ok(self.began.elapsed())
+    }
+}

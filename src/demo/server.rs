@@ -1,0 +1,143 @@
+//! A throwaway PostgreSQL server, for the demo, the tests and the benchmark.
+
+use crate::error::{Context, Error, Result};
+use crate::pg::programs;
+use nix::unistd::{Uid, User};
+use std::net::TcpListener;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use tokio_postgres::{Client, NoTls};
+
+/// Waits until its input closes, which happens however this process ends, `kill -9` included.
+const JANITOR: &str = r#"trap '' HUP INT TERM; read -r _; "$1" stop -D "$2/data" -m immediate; rm -rf "$2""#;
+
+/// Listens on 127.0.0.1 only, with a random password. Dropping it removes it.
+pub struct Server {
+    pub port: u16,
+    password: String,
+    programs: PathBuf,
+    folder: PathBuf,
+    /// Who runs it, if not we: PostgreSQL refuses to run as root.
+    user: Option<User>,
+    janitor: Child,
+}
+
+impl Server {
+    /// `settings` are lines of `postgresql.conf`.
+    pub async fn start(settings: &str) -> Result<Self> {
+        let initdb = programs::find("initdb")?.canonicalize()?;
+        Self::start_from(initdb.parent().unwrap_or(Path::new("/")), settings).await
+    }
+
+    pub async fn start_from(programs: &Path, settings: &str) -> Result<Self> {
+        let (programs, settings) = (programs.to_owned(), settings.to_owned());
+        tokio::task::spawn_blocking(move || Self::create(programs, &settings)).await?
+    }
+
+    fn create(programs: PathBuf, settings: &str) -> Result<Self> {
+        let unprivileged = || ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok()?);
+        let user = Uid::effective()
+            .is_root()
+            .then(|| unprivileged().ok_or_else(|| Error::blocked("there is no user but root to run PostgreSQL as")))
+            .transpose()?;
+        let folder = tempfile::Builder::new()
+            .prefix("reshard-")
+            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+            .tempdir()?;
+        chown(&folder, user.as_ref().map(|user| user.uid.as_raw()), user.as_ref().map(|user| user.gid.as_raw()))?;
+        let mut janitor = command("/bin/sh".as_ref(), user.as_ref());
+        janitor.args(["-c", JANITOR, "janitor"]).arg(programs.join("pg_ctl")).arg(folder.path());
+        let janitor =
+            janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
+        let password = format!("{:032x}", rand::random::<u128>());
+        let mut server = Self { port: 0, password, programs, folder: folder.keep(), user, janitor };
+
+        let password_file = server.write("password", &server.password)?;
+        let options =
+            ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync", "--pwfile"];
+        server.run(server.program("initdb").args(options).arg(password_file))?;
+        let base = "listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nwal_level = logical";
+        // Another process may take the port between our asking for it and the server's start.
+        let mut started = Ok(());
+        for _ in 0..5 {
+            server.port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+            server.write("data/postgresql.conf", &format!("{base}\nport = {}\n{settings}\n", server.port))?;
+            started = server.control(&["start"]);
+            if started.is_ok() {
+                break;
+            }
+        }
+        started.map(|()| server)
+    }
+
+    /// Writes a file that only the server's user can read, and returns its path.
+    pub fn write(&self, name: &str, text: &str) -> Result<PathBuf> {
+        let path = self.folder.join(name);
+        std::fs::write(&path, text)?;
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+        chown(&path, self.user.as_ref().map(|user| user.uid.as_raw()), None)?;
+        Ok(path)
+    }
+
+    /// Runs `pg_ctl`.
+    pub fn control(&self, arguments: &[&str]) -> Result<()> {
+        let log = self.folder.join("log");
+        self.run(self.program("pg_ctl").args(arguments).arg("--log").arg(&log)).context(self.log().trim())
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.join("log")).unwrap_or_default()
+    }
+
+    /// The folder of the server's programs.
+    pub fn programs(&self) -> &Path {
+        &self.programs
+    }
+
+    fn program(&self, name: &str) -> Command {
+        let mut command = command(&self.programs.join(name), self.user.as_ref());
+        command.env("PGDATA", self.folder.join("data")).env("LC_ALL", "C");
+        command
+    }
+
+    fn run(&self, command: &mut Command) -> Result<()> {
+        let name = command.get_program().display().to_string();
+        let output = command.stdin(Stdio::null()).output().context(&name)?;
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(Error::failed(format!("{name}: {}", String::from_utf8_lossy(&output.stderr).trim())))
+        }
+    }
+
+    /// For the superuser.
+    pub fn url(&self, database: &str) -> String {
+        format!("postgres://postgres:{}@127.0.0.1:{}/{database}?sslmode=disable", self.password, self.port)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Waiting closes its input first.
+        drop(self.janitor.wait());
+    }
+}
+
+fn command(program: &Path, user: Option<&User>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir("/");
+    if let Some(user) = user {
+        command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
+    }
+    command
+}
+
+/// A connection as an application makes one.
+pub async fn connect(url: &str) -> Result<Client> {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
+    // It ends with the client.
+    tokio::spawn(connection);
+    Ok(client)
+}

@@ -1,0 +1,121 @@
+use super::*;
+use Step::*;
+
+const VERIFY: Step = Verify { repair: false };
+const COMPLETE: Wish = Wish::Complete { keep_rows: false, force: false };
+const WISHES: [Wish; 10] = [
+    Wish::Run,
+    Wish::Reach(Goal::CaughtUp),
+    Wish::Reach(Goal::Completed),
+    Wish::Verify { repair: false },
+    Wish::SwitchReads,
+    Wish::SwitchWrites,
+    Wish::Rollback,
+    COMPLETE,
+    Wish::Complete { keep_rows: true, force: true },
+    Wish::Abort,
+];
+
+fn success(step: Step) -> Outcome {
+    match step {
+        Verify { .. } => Outcome::Verified(Verification { at: jiff::Timestamp::UNIX_EPOCH, signatures: Vec::new() }),
+        _ => Outcome::Done,
+    }
+}
+
+fn grant(state: &mut State, wish: Wish) -> Vec<Step> {
+    assert_eq!(refusal(state, wish), None);
+    let mut done = Vec::new();
+    while let Some(step) = next(state, Some(wish), &done) {
+        *state = after(&before(state, step), step, success(step));
+        done.push(step);
+        assert!(done.len() < 20, "{wish:?} never ends: {done:?}");
+    }
+    done
+}
+
+fn at(goal: Goal) -> State {
+    let mut state = State::new(1);
+    grant(&mut state, Wish::Reach(goal));
+    state
+}
+
+#[test]
+fn a_whole_move_with_a_rollback() {
+    let mut state = State::new(1);
+    assert_eq!(grant(&mut state, Wish::Run), [Prepare, Copy, Finish, VERIFY]);
+    assert_eq!(grant(&mut state, Wish::SwitchWrites), [Arm, MoveReads(Side::To), Publish, Fence, Publish, Align]);
+    assert_eq!((state.stage, state.epoch), (Stage::WritesSwitched, 3));
+    assert_eq!(grant(&mut state, Wish::Rollback), [Fence, Publish, Align]);
+    assert_eq!((state.stage, state.epoch), (Stage::Verified, 4));
+    assert_eq!(grant(&mut state, Wish::SwitchWrites), [MoveReads(Side::To), Publish, Fence, Publish, Align]);
+    assert_eq!(grant(&mut state, COMPLETE), [VERIFY, Complete { keep_rows: false }]);
+    assert_eq!(grant(&mut state, Wish::Run), []);
+}
+
+#[test]
+fn a_goal_that_is_past_still_catches_up() {
+    assert_eq!(grant(&mut at(Goal::WritesSwitched), Wish::Reach(Goal::CaughtUp)), [CatchUp]);
+}
+
+#[test]
+fn an_undecided_switch_is_undone_and_a_decided_one_finished() {
+    let fencing = before(&at(Goal::ReadsSwitched), Fence);
+    assert_eq!((next(&fencing, None, &[]), fencing.writes()), (Some(Publish), Side::From));
+    let decided = after(&fencing, Fence, Outcome::Done);
+    assert_eq!((next(&decided, None, &[]), decided.writes()), (Some(Publish), Side::To));
+}
+
+#[test]
+fn a_difference_takes_reads_back_and_bars_the_switch() {
+    let state = after(&at(Goal::ReadsSwitched), VERIFY, Outcome::Differs);
+    assert_eq!((state.reads(), state.published), (Side::From, false));
+    assert!(refusal(&state, Wish::SwitchWrites).is_some());
+}
+
+#[test]
+fn a_void_verification_is_done_again_before_a_rollback() {
+    let mut state = after(&before(&at(Goal::WritesSwitched), Fence), Fence, Outcome::Void);
+    assert_eq!(grant(&mut state, Wish::Rollback), [Publish, VERIFY, Fence, Publish, Align]);
+}
+
+/// Every wish in every state that steps, failures and interruptions can lead to.
+#[test]
+fn the_promises_hold_in_every_reachable_state() {
+    let mut states = vec![State::new(1)];
+    let mut index = 0;
+    while let Some(state) = states.get(index).cloned() {
+        index += 1;
+        for wish in WISHES.into_iter().filter(|&wish| refusal(&state, wish).is_none()) {
+            grant(&mut state.clone(), wish);
+            for step in [&[][..], &[VERIFY]].into_iter().filter_map(|done| next(&state, Some(wish), done)) {
+                match step {
+                    Fence | MoveReads(Side::To) => {
+                        assert!(state.verification.is_some() && state.armed && state.published)
+                    }
+                    Abort => assert_eq!(state.writes(), Side::From),
+                    Complete { .. } => assert!(state.writes() == Side::To && state.published),
+                    _ => {}
+                }
+                let interrupted = before(&state, step);
+                let failure = match step {
+                    Verify { .. } => Some(Outcome::Differs),
+                    Fence => Some(Outcome::Void),
+                    _ => None,
+                };
+                let ended =
+                    failure.into_iter().chain([success(step)]).map(|outcome| after(&interrupted, step, outcome));
+                for new in ended.chain([interrupted.clone()]) {
+                    assert!(
+                        new.writes() == state.writes() || step == Fence && new.epoch > state.epoch && !new.published
+                    );
+                    let new = State { epoch: 1, ..new };
+                    if !states.contains(&new) {
+                        states.push(new);
+                    }
+                }
+            }
+        }
+    }
+    assert!([Stage::Completed, Stage::Aborted].iter().all(|&end| states.iter().any(|state| state.stage == end)));
+}

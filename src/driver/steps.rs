@@ -1,0 +1,190 @@
+//! What each step of the state machine does.
+
+use crate::catalog::Catalog;
+use crate::copy::{leftovers, mend, ranges};
+use crate::error::{Error, Result};
+use crate::fleet::{Move, each};
+use crate::pg::sql;
+use crate::placement::{ShardId, Side};
+use crate::preflight;
+use crate::schema::dump::Part;
+use crate::schema::guard::{self, Duty};
+use crate::schema::{create, gate, publish, release, sequences};
+use crate::state::{State, Verification};
+use crate::stream::{Streams, slots};
+use crate::verify::{self, Comparison, Report, signature};
+use std::sync::Arc;
+use tokio_postgres::error::SqlState;
+
+pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
+    let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
+    // The schema is read before anything on the sources is altered.
+    create::plan(mv).await?;
+    each(&new_shards, |&shard| create::run(mv, shard, Part::Tables)).await?;
+    sequences::separate(mv).await?;
+    // Every shard can say where a key belongs before any refuses one.
+    each(topology.all(), async |shard| {
+        mv.run(shard, &format!("{}; {}", gate::publish(mv, state), guard::functions(mv, shard, None))).await
+    })
+    .await?;
+    each(topology.all(), async |shard| match topology.serves(Side::From, shard) {
+        true => guard_and_publish(mv, shard).await,
+        false => close_empty(mv, shard).await,
+    })
+    .await?;
+    each(topology.sources(Side::From), |source| slots::create(mv, source)).await.map(drop)
+}
+
+async fn guard_and_publish(mv: &Move, shard: ShardId) -> Result<()> {
+    let catalog = Catalog::read(&mv.reader(shard, "catalog").await?).await?;
+    guard::set_triggers(mv, shard, Duty::Moving(&catalog)).await?;
+    publish::publish(mv, shard, &catalog).await
+}
+
+/// From here on every row of a new shard is the move's own, and an abort may remove it.
+async fn close_empty(mv: &Move, shard: ShardId) -> Result<()> {
+    guard::set_triggers(mv, shard, Duty::Closed).await?;
+    match mv.layout.occupied(mv.session(shard), |_| true).await?.first() {
+        Some(table) => Err(Error::blocked(format!(
+            "table {} on the new shard {} has been given rows; abort the move",
+            table.name,
+            mv.name(shard)
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<()> {
+    let sources = mv.topology().sources(Side::From);
+    each(&sources, |&source| ranges::copy(mv, source)).await?;
+    mv.progress.begin("building indexes");
+    each(&sources, |&source| mend::purge(mv, streams, source)).await?;
+    each(mv.topology().followers(Side::From), |shard| create::run(mv, shard, Part::Indexes)).await?;
+    mv.progress.begin("mending");
+    each(&sources, |&source| mend::mend(mv, streams, Side::From, source)).await.map(drop)
+}
+
+pub async fn finish(mv: &Move, streams: &Streams) -> Result<()> {
+    let sources = mv.topology().sources(Side::From);
+    let on_shard = async |shard| {
+        let mut created = create::run(mv, shard, Part::Rest).await;
+        // A row may have come ahead of the reference row that it needs, which another stream brings.
+        for _ in 0..5 {
+            if created.as_ref().is_err_and(|error| error.is(&SqlState::FOREIGN_KEY_VIOLATION)) {
+                streams.catch_up(&sources).await?;
+                created = create::run(mv, shard, Part::Rest).await;
+            }
+        }
+        created?;
+        guard_and_publish(mv, shard).await
+    };
+    each(mv.topology().followers(Side::From), on_shard).await?;
+    streams.catch_up(&sources).await
+}
+
+/// Fails with [`crate::error::Kind::Differs`] if any row differs.
+pub async fn verify(mv: &Move, streams: &Streams, side: Side, repair: bool) -> Result<(Verification, Report)> {
+    let topology = mv.topology();
+    // Whatever changes after the signatures are read voids the verification, so they must be the
+    // same before and after the checks of what they cover.
+    let mut signatures = signature::read(mv).await?;
+    loop {
+        let catalogs = preflight::unchanged(mv, &mv.layout, side).await?;
+        each(topology.all(), async |shard| {
+            publish::check(mv, shard).await?;
+            guard::set_triggers(mv, shard, Duty::StillMoving(&catalogs[shard.0])).await
+        })
+        .await?;
+        if std::mem::replace(&mut signatures, signature::read(mv).await?) == signatures {
+            break;
+        }
+    }
+    let comparison = Comparison::of_move(mv, side);
+    if repair {
+        let findings = comparison.aligned(streams).await?;
+        findings.report(topology).lines().iter().for_each(|line| tracing::info!("repairing {line}"));
+        verify::repair(mv, streams, side, &findings).await?;
+    }
+    let findings = comparison.aligned(streams).await?;
+    let report = findings
+        .report(topology)
+        .passed("`reshard verify --repair` copies rows again from the side that owns writes.")?;
+
+    let peers = Comparison::peers(mv, side, &mv.layout.tables).await?.report(topology);
+    match (peers.passed("The application must write a reference table on every shard in service."), side) {
+        (Err(error), Side::From) => return Err(error),
+        // The move no longer writes these rows, and ending it does them no harm.
+        (Err(error), Side::To) => tracing::warn!("{error}"),
+        (Ok(_), _) => {}
+    }
+    Ok((Verification { at: jiff::Timestamp::now(), signatures }, report))
+}
+
+pub async fn arm(mv: &Move) -> Result<()> {
+    let topology = mv.topology();
+    each(topology.followers(Side::From), async |shard| {
+        let (session, tables) = (mv.writer(shard, "analyze").await?, &mv.layout.tables);
+        let roots: std::collections::BTreeSet<_> =
+            tables.iter().map(|table| table.ancestors.last().unwrap_or(&table.name)).collect();
+        session.batch(&format!("ANALYZE {}", sql::list(roots.into_iter().map(sql::table)))).await
+    })
+    .await?;
+    let forward = topology.sources(Side::From);
+    each(topology.sources(Side::To).into_iter().filter(|source| !forward.contains(source)), |source| {
+        slots::create(mv, source)
+    })
+    .await
+    .map(drop)
+}
+
+pub async fn publish(mv: &Move, state: &State) -> Result<()> {
+    // New owners first, so that a writer who is sent to one finds it open.
+    let (owners, others): (Vec<_>, Vec<_>) =
+        mv.held.iter().partition(|&&shard| mv.topology().serves(state.writes(), shard));
+    let publish = gate::publish(mv, state);
+    for shards in [owners, others] {
+        each(shards, |&shard| mv.run(shard, &publish)).await?;
+    }
+    Ok(())
+}
+
+/// The switch may have fallen between the application's writes of one reference row to two shards.
+pub async fn align(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
+    let topology = mv.topology();
+    if topology.followers(side).is_empty() || topology.placement(side.other()).shards().len() == 1 {
+        return Ok(());
+    }
+    let mut comparison = Comparison::of_move(mv, side);
+    comparison.tables.retain(|table| table.reference);
+    let findings = comparison.aligned(streams).await?;
+    verify::repair(mv, streams, side, &findings).await
+}
+
+pub async fn complete(mv: &Move, keep_rows: bool) -> Result<()> {
+    each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    let on_shard = async |&shard: &ShardId| {
+        if mv.topology().stays(shard) && !keep_rows {
+            leftovers::delete(mv, shard, Side::To).await?;
+        }
+        publish::unpublish(mv, shard).await?;
+        release::settle(mv, shard, Side::To).await
+    };
+    each(&mv.held, on_shard).await.map(drop)
+}
+
+pub async fn abort(mv: &Move, state: &State, copied: bool) -> Result<()> {
+    each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    publish(mv, state).await?;
+    let on_shard = async |&shard: &ShardId| {
+        match (copied, mv.topology().serves(Side::From, shard)) {
+            (true, true) => leftovers::delete(mv, shard, Side::From).await?,
+            (true, false) => leftovers::truncate(mv, shard).await?,
+            (false, _) => {}
+        }
+        publish::unpublish(mv, shard).await?;
+        sequences::restore(mv, shard).await?;
+        create::undo(mv, shard).await?;
+        release::restore(mv, shard).await
+    };
+    each(&mv.held, on_shard).await.map(drop)
+}

@@ -1,0 +1,67 @@
+-- What a move keeps on each shard. The control database may share the schema.
+CREATE SCHEMA IF NOT EXISTS reshard;
+GRANT USAGE ON SCHEMA reshard TO PUBLIC;
+
+CREATE TABLE IF NOT EXISTS reshard.shard (
+    one_row   boolean PRIMARY KEY DEFAULT true CHECK (one_row),
+    format    integer NOT NULL,
+    name      text    NOT NULL,
+    move_id   text    NOT NULL,
+    move_name text    NOT NULL,
+    term      bigint  NOT NULL,
+    active    boolean NOT NULL,  -- false once the move has let go of this shard
+    inherited boolean NOT NULL,  -- an earlier move left its guards here
+    epoch     bigint,
+    map       jsonb
+);
+CREATE OR REPLACE VIEW reshard.map AS SELECT epoch, map FROM reshard.shard WHERE map IS NOT NULL;
+
+-- A sequence, because a table would show an old value to an old snapshot.
+CREATE SEQUENCE IF NOT EXISTS reshard.gate;
+GRANT SELECT ON reshard.map, reshard.gate TO PUBLIC;
+
+-- One row for each shard that sends here.
+CREATE TABLE IF NOT EXISTS reshard.flow (
+    source   text   PRIMARY KEY,
+    stage    text   NOT NULL CHECK (stage IN ('copying', 'mending', 'streaming')),
+    position pg_lsn NOT NULL,           -- all that the source committed before this is accounted for
+    misses   bigint NOT NULL DEFAULT 0  -- batches that did not find a row they expected
+);
+
+-- The page ranges that have arrived, each committed with its rows.
+CREATE TABLE IF NOT EXISTS reshard.copied (
+    source     text,
+    tbl        text,
+    first_page bigint,
+    end_page   bigint NOT NULL,
+    filenode   bigint NOT NULL,
+    PRIMARY KEY (source, tbl, first_page)
+);
+
+-- Keys whose rows must be copied again. The key [] stands for all of the flow's rows.
+CREATE TABLE IF NOT EXISTS reshard.dirty (
+    source text,
+    tbl    text,
+    digest bytea,  -- of the key, which may be too long for an index
+    key    jsonb   NOT NULL,
+    purged boolean NOT NULL DEFAULT false,  -- the row is known to be absent
+    PRIMARY KEY (source, tbl, digest)
+);
+
+-- Statements of the source's schema that have not run here yet, and the objects of those that have.
+CREATE TABLE IF NOT EXISTS reshard.pending (position integer PRIMARY KEY, part text NOT NULL, statement text NOT NULL);
+CREATE TABLE IF NOT EXISTS reshard.created (position bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, kind text NOT NULL, identity text NOT NULL);
+
+-- Replica identities that the move changed, and what they were.
+CREATE TABLE IF NOT EXISTS reshard.widened (tbl text PRIMARY KEY, identity text NOT NULL);
+
+-- First in every transaction of the tool: fails unless the caller's term is the shard's, keeps it
+-- so until commit, and tells the stream to pass over the transaction.
+CREATE OR REPLACE FUNCTION reshard.begin_work(their_move text, their_term bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock_shared({{term_lock}});
+    IF NOT EXISTS (SELECT FROM reshard.shard WHERE move_id = their_move AND term = their_term AND active) THEN
+        RAISE 'another driver has taken over' USING ERRCODE = 'RS002';
+    END IF;
+    PERFORM pg_logical_emit_message(true, 'reshard', 'own');
+END $$;

@@ -1,0 +1,178 @@
+//! Terms: the right to change the shards.
+//!
+//! Each driver gets a higher term than the last. It ends the connections of lower terms and writes
+//! its own on every shard before it reads anything there. Every writing transaction begins with
+//! `reshard.begin_work`, so a driver that was frozen and wakes can change nothing.
+
+use super::{Fleet, each};
+use crate::catalog::Layout;
+use crate::error::{Error, Result};
+use crate::pg::{Access, Session, sql};
+use crate::placement::ShardId;
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+/// The first key of every advisory lock on a shard: "rshd".
+pub const LOCK_CLASS: i32 = 0x7273_6864;
+/// Writers of moving rows share this lock; a switch takes it alone.
+pub const GATE_LOCK: i32 = 1;
+const TERM_LOCK: i32 = 2;
+
+/// The version of `shard.sql`.
+const FORMAT: i32 = 1;
+/// The longest that the application's queries queue behind a lock request of ours.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
+const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Claim {
+    /// Take shards that no other move is using.
+    Start,
+    /// Every shard must be the move's already.
+    Resume,
+    /// Take those that still are.
+    Finish,
+}
+
+/// A move under one term.
+pub struct Move {
+    fleet: Fleet,
+    pub id: String,
+    pub layout: Layout,
+    /// The shards under this term: all of them, unless the claim was [`Claim::Finish`].
+    pub held: Vec<ShardId>,
+    sessions: Vec<Session>,
+    begin_work: String,
+}
+
+impl Deref for Move {
+    type Target = Fleet;
+
+    fn deref(&self) -> &Fleet {
+        &self.fleet
+    }
+}
+
+impl Move {
+    pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
+        let fleet = Fleet { application: format!("reshard {id} {term}"), ..fleet.clone() };
+        let claimed = each(fleet.topology().all(), async |shard| {
+            let session = fleet.connect(shard, "steps", Access::Write).await?;
+            let held = raise_term(&session, id, term, &fleet, shard, claim).await?;
+            Ok((held.then_some(shard), session))
+        });
+        let (held, sessions): (Vec<_>, _) = claimed.await?.into_iter().unzip();
+        let begin_work = format!("SELECT reshard.begin_work({}, {term})", sql::literal(id));
+        Ok(Self { fleet, id: id.to_owned(), layout, held: held.into_iter().flatten().collect(), sessions, begin_work })
+    }
+
+    pub fn publication(&self) -> String {
+        format!("reshard_{}", self.id)
+    }
+
+    /// Slots belong to a server, and several shards may share one.
+    pub fn slot(&self, shard: ShardId) -> String {
+        slot_name(&self.id, shard)
+    }
+
+    /// The shard's name as an SQL literal.
+    pub fn literal(&self, shard: ShardId) -> String {
+        sql::literal(self.name(shard))
+    }
+
+    /// A connection that all jobs share, so it must never be left inside a transaction.
+    pub fn session(&self, shard: ShardId) -> &Session {
+        &self.sessions[shard.0]
+    }
+
+    pub async fn writer(&self, shard: ShardId, job: &str) -> Result<Session> {
+        self.connect(shard, job, Access::Write).await
+    }
+
+    /// Opens a transaction under this term.
+    pub fn begin(&self) -> String {
+        format!("BEGIN; {}", self.begin_work)
+    }
+
+    /// Makes statements one transaction under this term.
+    pub fn work(&self, statements: &str) -> String {
+        format!("{}; {statements}", self.begin_work)
+    }
+
+    pub async fn run(&self, shard: ShardId, statements: &str) -> Result<()> {
+        self.session(shard).batch(&self.work(statements)).await
+    }
+
+    /// Runs statements that lock a relation against the application, waiting only briefly each time.
+    pub async fn alter(&self, shard: ShardId, relation: &str, statements: &str) -> Result<()> {
+        let statements = format!("SET LOCAL lock_timeout = {}; {statements}", LOCK_TIMEOUT.as_millis());
+        let deadline = Instant::now() + LOCK_PATIENCE;
+        let mut attempt = self.run(shard, &statements).await;
+        while attempt.as_ref().is_err_and(Error::is_contention) {
+            let holders = self.table_holders(shard, relation).await;
+            let message = format!("shard {}: {relation} is in use by {holders}", self.name(shard));
+            if Instant::now() > deadline {
+                return Err(Error::failed(format!("{message}; end that, and run the command again")));
+            }
+            tracing::warn!("{message}; trying again");
+            tokio::time::sleep(LOCK_TIMEOUT * 4).await;
+            // Autovacuum yields only to a longer wait, and this lock can wait without holding up queries.
+            let evict = sql::fill(include_str!("evict_autovacuum.sql"), &[("relation", &sql::literal(relation))]);
+            let evict = format!("SET LOCAL lock_timeout = '3s'; DO {}", sql::literal(&evict));
+            attempt = self.run(shard, &format!("{evict}; {statements}")).await;
+        }
+        attempt
+    }
+}
+
+pub fn slot_name(move_id: &str, shard: ShardId) -> String {
+    format!("reshard_{move_id}_{}", shard.0)
+}
+
+/// Says whether the shard is now under this term.
+async fn raise_term(
+    session: &Session,
+    id: &str,
+    term: i64,
+    fleet: &Fleet,
+    shard: ShardId,
+    claim: Claim,
+) -> Result<bool> {
+    let (place, lock) = (session.place(), format!("{LOCK_CLASS}, {TERM_LOCK}"));
+    let (id, name) = (sql::literal(id), sql::literal(fleet.name(shard)));
+    let evict = format!(
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+         WHERE datname = current_database() AND pg_has_role(usesysid, 'USAGE')
+           AND substring(application_name FROM '^reshard ' || {id} || ' ([0-9]+) ')::bigint < {term};
+         SELECT to_regclass('reshard.shard') IS NOT NULL"
+    );
+    let installed = session.text(&evict).await? == "t";
+    let mut statements = format!("SET LOCAL lock_timeout = '10s'; SELECT pg_advisory_xact_lock({lock});");
+    if claim == Claim::Start {
+        statements += &sql::fill(include_str!("shard.sql"), &[("term_lock", &lock)]);
+        statements += &format!(
+            "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false)
+             ON CONFLICT (one_row) DO UPDATE SET name = excluded.name, move_id = excluded.move_id,
+                 move_name = excluded.move_name, term = 0, active = true, inherited = true
+             WHERE NOT s.active AND s.move_id <> excluded.move_id;",
+            sql::literal(&fleet.plan.name)
+        );
+    }
+    statements += &format!(
+        "UPDATE reshard.shard SET term = greatest(term, {term}) WHERE move_id = {id} AND name = {name} AND active;
+         SELECT CASE WHEN format > {FORMAT} THEN 'newer' WHEN move_id <> {id} OR NOT active THEN 'free'
+                     WHEN name <> {name} THEN 'renamed' WHEN term > {term} THEN 'deposed' ELSE 'held' END FROM reshard.shard"
+    );
+    let standing =
+        if installed || claim == Claim::Start { session.text(&statements).await? } else { "free".to_owned() };
+    match (standing.as_str(), claim) {
+        ("held", _) => Ok(true),
+        ("free", Claim::Finish) => Ok(false),
+        ("free", Claim::Start) => Err(Error::blocked(format!("{place} is in use by another move; abort this one"))),
+        ("deposed", _) => Err(Error::failed(format!("{place}: another driver has taken over"))),
+        ("newer", _) => Err(Error::blocked(format!("{place} was set up by a newer reshard; use that version"))),
+        _ => Err(Error::blocked(format!(
+            "{place} is not the database that this move started with; check its address in the plan"
+        ))),
+    }
+}

@@ -1,0 +1,30 @@
+//! Reshards live PostgreSQL. `docs/architecture.md` has the map; each module uses only those below it.
+
+pub mod cli;
+pub mod demo;
+
+pub mod driver;
+
+pub mod cutover;
+pub mod preflight;
+
+pub mod verify;
+
+pub mod copy;
+
+pub mod schema;
+pub mod stream;
+
+pub mod state;
+
+pub mod fleet;
+
+pub mod catalog;
+
+pub mod pg;
+
+pub mod plan;
+
+pub mod placement;
+
+pub mod error;

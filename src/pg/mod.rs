@@ -1,0 +1,40 @@
+//! Talking to PostgreSQL: connections, quoting, COPY framing, replication and pgoutput.
+
+pub mod copy;
+mod endpoint;
+pub mod pgoutput;
+pub mod programs;
+pub mod replication;
+mod session;
+pub mod sql;
+mod tls;
+
+pub use endpoint::Endpoint;
+pub use session::{Access, NO_TRANSACTION_TIMEOUT, Session, VALUE_SETTINGS};
+
+use crate::error::Error;
+use std::fmt;
+use std::str::FromStr;
+
+/// A position in a server's log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lsn(pub u64);
+
+impl Lsn {
+    pub const MAX: Self = Self(u64::MAX);
+}
+
+impl fmt::Display for Lsn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        tokio_postgres::types::PgLsn::from(self.0).fmt(f)
+    }
+}
+
+impl FromStr for Lsn {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parsed = text.parse::<tokio_postgres::types::PgLsn>();
+        parsed.map(|lsn| Self(lsn.into())).map_err(|_| Error::failed(format!("`{text}` is not a log position")))
+    }
+}

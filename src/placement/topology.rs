@@ -1,0 +1,157 @@
+//! The two placements of a move, and who sends rows to whom.
+
+use super::{Key, Placement, ShardId, Spec};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    From,
+    To,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::From, Self::To];
+
+    pub fn other(self) -> Self {
+        match self {
+            Self::From => Self::To,
+            Self::To => Self::From,
+        }
+    }
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::From => "from",
+            Self::To => "to",
+        })
+    }
+}
+
+/// A key's owner under each placement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Homes {
+    pub from: ShardId,
+    pub to: ShardId,
+}
+
+impl Homes {
+    pub fn on(self, side: Side) -> ShardId {
+        match side {
+            Side::From => self.from,
+            Side::To => self.to,
+        }
+    }
+
+    /// Where a write made on `here` must also go. `None` if the row stays, or has no home here.
+    pub fn other_than(self, here: ShardId) -> Option<ShardId> {
+        match (self.from == here, self.to == here) {
+            (true, false) => Some(self.to),
+            (false, true) => Some(self.from),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Topology {
+    names: Vec<String>,
+    from: Placement,
+    to: Placement,
+    /// The `(from, to)` owners that a moving row can have.
+    flows: BTreeSet<(ShardId, ShardId)>,
+    has_reference_tables: bool,
+}
+
+impl Topology {
+    pub fn new(from: Spec, to: Spec, has_reference_tables: bool) -> Self {
+        let names: BTreeSet<_> = from.names().chain(to.names()).cloned().collect();
+        let names: Vec<_> = names.into_iter().collect();
+        let (from, to) = (Placement::new(from, &names), Placement::new(to, &names));
+        let flows = from.pairs(&to).into_iter().filter(|(a, b)| a != b).collect();
+        Self { names, from, to, flows, has_reference_tables }
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn name(&self, shard: ShardId) -> &str {
+        &self.names[shard.0]
+    }
+
+    pub fn id(&self, name: &str) -> Option<ShardId> {
+        self.names.iter().position(|known| known == name).map(ShardId)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
+        (0..self.names.len()).map(ShardId)
+    }
+
+    pub fn placement(&self, side: Side) -> &Placement {
+        match side {
+            Side::From => &self.from,
+            Side::To => &self.to,
+        }
+    }
+
+    pub fn needs_key(&self) -> bool {
+        self.from.needs_key() || self.to.needs_key()
+    }
+
+    pub fn moves_nothing(&self) -> bool {
+        self.flows.is_empty()
+    }
+
+    pub fn homes(&self, key: Key) -> Option<Homes> {
+        Some(Homes { from: self.from.owner(key)?, to: self.to.owner(key)? })
+    }
+
+    /// Whether the shard is in service while `side` owns writes.
+    pub fn serves(&self, side: Side, shard: ShardId) -> bool {
+        self.placement(side).shards().contains(&shard)
+    }
+
+    pub fn stays(&self, shard: ShardId) -> bool {
+        self.serves(Side::From, shard) && self.serves(Side::To, shard)
+    }
+
+    /// The shard whose reference tables the [`Self::followers`] follow while `side` owns writes.
+    pub fn leader(&self, side: Side) -> ShardId {
+        self.placement(side).shards()[0]
+    }
+
+    /// The shards out of service while `side` owns writes: new ones, or retired ones.
+    pub fn followers(&self, side: Side) -> Vec<ShardId> {
+        self.all().filter(|&shard| !self.serves(side, shard)).collect()
+    }
+
+    /// The shards that `source` sends to while `side` owns writes.
+    pub fn targets(&self, side: Side, source: ShardId) -> BTreeSet<ShardId> {
+        let rows = self.flows.iter().filter_map(|&(from, to)| {
+            let homes = Homes { from, to };
+            (homes.on(side) == source).then(|| homes.on(side.other()))
+        });
+        let leads = self.has_reference_tables && source == self.leader(side);
+        rows.chain(if leads { self.followers(side) } else { Vec::new() }).collect()
+    }
+
+    /// The shards that send anything while `side` owns writes.
+    pub fn sources(&self, side: Side) -> Vec<ShardId> {
+        self.all().filter(|&shard| !self.targets(side, shard).is_empty()).collect()
+    }
+
+    /// The shards that receive anything while `side` owns writes.
+    pub fn receivers(&self, side: Side) -> BTreeSet<ShardId> {
+        self.all().flat_map(|source| self.targets(side, source)).collect()
+    }
+
+    /// The shards that `source` sends to at any time.
+    pub fn neighbours(&self, source: ShardId) -> BTreeSet<ShardId> {
+        &self.targets(Side::From, source) | &self.targets(Side::To, source)
+    }
+}

@@ -1,0 +1,57 @@
+//! An error in a plan file, shown with its line.
+
+use crate::error::{Error, Kind};
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use std::ops::Range;
+use toml::Spanned;
+
+#[derive(Debug)]
+pub struct Fault {
+    kind: Kind,
+    span: Range<usize>,
+    message: String,
+}
+
+impl Fault {
+    pub fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Self {
+        Self { kind: Kind::Usage, span: place.span(), message: message.into() }
+    }
+
+    /// Valid in a plan, but beyond this version.
+    pub fn unsupported<T>(place: &Spanned<T>, what: &str) -> Self {
+        Self { kind: Kind::Refused, span: place.span(), message: format!("{what} is not supported yet") }
+    }
+
+    pub fn render(self, text: &str, path: &str) -> Error {
+        let start = text[..self.span.start].rfind('\n').map_or(0, |newline| newline + 1);
+        let line = hide_password(text[start..].lines().next().unwrap_or_default());
+        let within = |offset: usize| line.floor_char_boundary(offset - start);
+        let snippet = Snippet::source(line.as_str())
+            .path(path)
+            .line_start(text[..start].matches('\n').count() + 1)
+            .annotation(AnnotationKind::Primary.span(within(self.span.start)..within(self.span.end)));
+        let report = [Level::ERROR.no_name().primary_title(hide_password(&self.message)).element(snippet)];
+        Error::new(self.kind, Renderer::plain().render(&report))
+    }
+}
+
+impl From<toml::de::Error> for Fault {
+    fn from(error: toml::de::Error) -> Self {
+        let message =
+            error.message().replace("unknown field", "unknown setting").replace("missing field", "missing setting");
+        Self { kind: Kind::Usage, span: error.span().unwrap_or_default(), message }
+    }
+}
+
+/// Cuts a line off where a password may begin. The line may be broken in any way, so it is not parsed.
+fn hide_password(line: &str) -> String {
+    let in_url = line.find("://").and_then(|at| {
+        let colon = at + 3 + line[at + 3..].find(':')?;
+        line[colon..].contains('@').then_some(colon + 1)
+    });
+    let named = line.find("password").and_then(|at| Some(at + line[at..].find('=')? + 1));
+    match in_url.into_iter().chain(named).min() {
+        Some(at) => format!("{}***", &line[..at]),
+        None => line.to_owned(),
+    }
+}

@@ -1,0 +1,183 @@
+//! The plan file: one move, described in TOML. No I/O.
+
+mod fault;
+mod placement;
+mod settings;
+mod tables;
+
+pub use tables::{TableName, TableRule, Tables};
+
+use crate::error::Result;
+use crate::placement::{Side, Topology};
+use fault::Fault;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::time::Duration;
+use toml::Spanned;
+
+pub const MAX_PLAN_BYTES: u64 = 16 << 20;
+
+#[derive(Clone)]
+pub struct Plan {
+    pub name: String,
+    pub control: Address,
+    /// By [`crate::placement::ShardId`]. Shards that neither placement names are left out.
+    pub addresses: Vec<Address>,
+    pub tables: Tables,
+    pub topology: Topology,
+    pub scatter_queries_filtered: bool,
+    pub sequences: SequenceMode,
+    /// Per source; `None` is no limit.
+    pub copy_bytes_per_second: Option<NonZeroU64>,
+    pub cutover: Cutover,
+}
+
+/// A connection string with its variables filled in. It may hold a password.
+#[derive(Clone)]
+pub struct Address {
+    pub conninfo: String,
+    /// `file:line`, for errors.
+    pub origin: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SequenceMode {
+    Interleave,
+    Continue,
+    Leave,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cutover {
+    pub max_lag: Duration,
+    pub max_pause: Duration,
+    pub timeout: Duration,
+}
+
+type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    name: Text,
+    control: Option<Text>,
+    scatter_queries: Option<Text>,
+    sequences: Option<Text>,
+    shards: BTreeMap<Text, Text>,
+    #[serde(default)]
+    tables: BTreeMap<Text, Spanned<toml::Value>>,
+    from: Spanned<placement::Section>,
+    to: Spanned<placement::Section>,
+    #[serde(default)]
+    throttle: ThrottleSection,
+    #[serde(default)]
+    cutover: CutoverSection,
+    #[serde(default)]
+    hooks: HooksSection,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ThrottleSection {
+    copy: Option<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct CutoverSection {
+    max_lag: Option<Text>,
+    max_pause: Option<Text>,
+    timeout: Option<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HooksSection {
+    pause: Option<Text>,
+    switch: Option<Text>,
+    resume: Option<Text>,
+}
+
+impl Plan {
+    /// `path` appears in errors; `env` looks up a `${VARIABLE}`.
+    pub fn parse(text: &str, path: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        Self::read(text, path, env).map_err(|fault| fault.render(text, path))
+    }
+
+    fn read(text: &str, path: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, Fault> {
+        let file: File = toml::from_str(text)?;
+        settings::name(&file.name)?;
+        if let Some(hook) = [&file.hooks.pause, &file.hooks.switch, &file.hooks.resume].into_iter().flatten().next() {
+            return Err(Fault::unsupported(hook, "`[hooks]`"));
+        }
+        let tables = Tables::read(&file.tables)?;
+        let from = placement::read(&file.from, &file.shards)?;
+        let to = placement::read(&file.to, &file.shards)?;
+        let topology = Topology::new(from, to, tables.has_reference());
+        if topology.moves_nothing() {
+            return Err(Fault::at(
+                &file.to,
+                "`[to]` gives every key the owner that `[from]` does, so nothing would move",
+            ));
+        }
+        if topology.needs_key() && file.tables.is_empty() {
+            return Err(Fault::at(
+                &file.to,
+                "a move between several shards needs `[tables]`, such as \"*\" = \"tenant_id\"",
+            ));
+        }
+
+        let address = |conninfo: &Text| -> Result<Address, Fault> {
+            let line = text[..conninfo.span().start].matches('\n').count() + 1;
+            Ok(Address { conninfo: settings::expand(conninfo, env)?, origin: format!("{path}:{line}") })
+        };
+        let addresses = topology.names().iter().map(|name| address(&file.shards[name.as_str()]));
+        let addresses = addresses.collect::<Result<Vec<_>, _>>()?;
+        let control = match &file.control {
+            Some(control) => address(control)?,
+            None => addresses[topology.leader(Side::To).0].clone(),
+        };
+
+        let modes = [
+            ("interleave", SequenceMode::Interleave),
+            ("continue", SequenceMode::Continue),
+            ("leave", SequenceMode::Leave),
+        ];
+        let sequences = match &file.sequences {
+            Some(word) => settings::word(word, &modes, &[])?,
+            None if topology.needs_key() => SequenceMode::Interleave,
+            None => SequenceMode::Continue,
+        };
+        let filtered = file.scatter_queries.map(|word| settings::word(&word, &[("filtered", ())], &[]));
+        Ok(Self {
+            name: file.name.into_inner(),
+            control,
+            addresses,
+            tables,
+            topology,
+            scatter_queries_filtered: filtered.transpose()?.is_some(),
+            sequences,
+            copy_bytes_per_second: file
+                .throttle
+                .copy
+                .map_or(Ok(NonZeroU64::new(100_000_000)), |rate| settings::rate(&rate))?,
+            cutover: Cutover {
+                max_lag: settings::duration(&file.cutover.max_lag, Duration::from_secs(1))?,
+                max_pause: settings::duration(&file.cutover.max_pause, Duration::from_millis(500))?,
+                timeout: settings::duration(&file.cutover.timeout, Duration::from_secs(60))?,
+            },
+        })
+    }
+
+    /// The part that may not change once the move has started, by setting.
+    pub fn essence(&self) -> serde_json::Value {
+        serde_json::json!({
+            "tables": self.tables,
+            "from": self.topology.placement(Side::From).spec(),
+            "to": self.topology.placement(Side::To).spec(),
+            "sequences": self.sequences,
+        })
+    }
+}

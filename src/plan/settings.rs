@@ -1,0 +1,66 @@
+//! Single values of a plan: names, words, rates, durations and variables.
+
+use super::{Fault, Text};
+use bytesize::ByteSize;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+/// The name of a move or a shard.
+pub fn name(text: &Text) -> Result<(), Fault> {
+    let name = text.get_ref();
+    let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-' || c == b'_');
+    if plain && (1..=100).contains(&name.len()) {
+        return Ok(());
+    }
+    Err(Fault::at(text, "a name is 1 to 100 letters, digits, - and _"))
+}
+
+/// One of `known`, in any letter case. The words of `later` are valid, but not built yet.
+pub fn word<T: Copy>(text: &Text, known: &[(&str, T)], later: &[&str]) -> Result<T, Fault> {
+    let word = text.get_ref().trim().to_lowercase();
+    if let Some(&(_, value)) = known.iter().find(|(name, _)| *name == word) {
+        return Ok(value);
+    }
+    if later.contains(&word.as_str()) {
+        return Err(Fault::unsupported(text, &format!("`{word}`")));
+    }
+    let names: Vec<_> = known.iter().map(|(name, _)| format!("`{name}`")).collect();
+    Err(Fault::at(text, format!("unknown value `{word}`, expected {}", names.join(" or "))))
+}
+
+pub fn rate(text: &Text) -> Result<Option<NonZeroU64>, Fault> {
+    let rate = text.get_ref().trim().to_lowercase();
+    if rate == "off" {
+        return Ok(None);
+    }
+    let size = rate.strip_suffix("/s").unwrap_or(&rate).trim();
+    match size.parse::<ByteSize>() {
+        Ok(size) if size >= ByteSize::kb(1) => Ok(NonZeroU64::new(size.as_u64())),
+        _ => Err(Fault::at(text, "expected a rate of 1kB/s or more, such as \"100MB/s\", or \"off\"")),
+    }
+}
+
+pub fn duration(text: &Option<Text>, default: Duration) -> Result<Duration, Fault> {
+    let Some(text) = text else { return Ok(default) };
+    let parsed = text.get_ref().trim().to_lowercase().parse::<jiff::SignedDuration>().ok();
+    parsed
+        .and_then(|signed| Duration::try_from(signed).ok())
+        .filter(|duration| (Duration::from_millis(1)..=Duration::from_hours(24)).contains(duration))
+        .ok_or_else(|| Fault::at(text, "expected a duration from 1ms to 24h, such as \"500ms\" or \"60s\""))
+}
+
+/// Replaces each `${NAME}` with its value. Values are not searched again.
+pub fn expand(text: &Text, env: &dyn Fn(&str) -> Option<String>) -> Result<String, Fault> {
+    let (mut done, mut rest) = (String::new(), text.get_ref().as_str());
+    while let Some((before, after)) = rest.split_once("${") {
+        let (name, after) = after.split_once('}').ok_or_else(|| Fault::at(text, "`${` has no closing `}`"))?;
+        let value = env(name).ok_or_else(|| Fault::at(text, format!("the environment variable {name} is not set")))?;
+        done.extend([before, &value]);
+        rest = after;
+    }
+    done.push_str(rest);
+    if done.trim().is_empty() {
+        return Err(Fault::at(text, "this connection string is empty"));
+    }
+    Ok(done)
+}

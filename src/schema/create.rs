@@ -1,0 +1,141 @@
+//! Creating the source's schema on new shards.
+//!
+//! The statements are first stored on the shard. Each then runs in the transaction that strikes it
+//! off, so it runs once however often the move is interrupted.
+
+use super::dump::{self, Part};
+use crate::error::{Context, Error, Result};
+use crate::fleet::{Move, each};
+use crate::pg::{Session, sql};
+use crate::placement::{ShardId, Side};
+use crate::plan::TableName;
+use std::collections::BTreeMap;
+use tokio_postgres::error::SqlState;
+
+/// Few enough that the locks of one transaction fit any server.
+const TABLES_BATCH: usize = 100;
+
+/// Stores, on each new shard that lacks a table, the statements for all that it lacks.
+pub async fn plan(mv: &Move) -> Result<()> {
+    let leader = mv.topology().leader(Side::From);
+    let source = mv.session(leader);
+    let wanted: Vec<(TableName, bool)> = source.json(include_str!("relation_names.sql")).await?;
+    let mut by_present: BTreeMap<Vec<TableName>, Vec<ShardId>> = BTreeMap::new();
+    for shard in mv.topology().followers(Side::From) {
+        let session = mv.session(shard);
+        let present: Vec<(TableName, bool)> = session.json(include_str!("relation_names.sql")).await?;
+        let planned =
+            session.text("SELECT EXISTS (TABLE reshard.pending) OR EXISTS (TABLE reshard.created)").await? == "t";
+        if !planned && wanted.iter().any(|table| table.1 && present.binary_search(table).is_err()) {
+            by_present.entry(present.into_iter().map(|(name, _)| name).collect()).or_default().push(shard);
+        }
+    }
+    if by_present.is_empty() {
+        return Ok(());
+    }
+    let major = source.value::<i32>("SELECT current_setting('server_version_num')::int / 10000", &[]).await?;
+    let program = dump::program(major as u32).await?;
+    let filled =
+        source.texts("SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews WHERE ispopulated").await?;
+    let filled: Vec<_> = filled.into_iter().flatten().collect();
+    for (present, shards) in by_present {
+        let statements = dump::read(&program, mv.endpoint(leader), &present, &filled).await.context(source.place())?;
+        let rows = statements
+            .iter()
+            .enumerate()
+            .map(|(i, (part, text))| format!("({i}, '{}', {})", part.name(), sql::literal(text)));
+        let store = format!("INSERT INTO reshard.pending VALUES {}", sql::list(rows));
+        each(shards, |shard| mv.run(shard, &store)).await?;
+    }
+    Ok(())
+}
+
+/// Runs a new shard's stored statements of one part.
+pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
+    let query = "SELECT position, statement FROM reshard.pending WHERE part = $1 ORDER BY position";
+    let rows = mv.session(shard).query(query, &[&part.name()]).await?;
+    let statements: Vec<(i32, &str)> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
+    if statements.is_empty() {
+        return Ok(());
+    }
+    let session = mv.writer(shard, "schema").await?;
+    // The lock timeout is under the deadlock timeout, so that it is this session that yields to a stream.
+    session.batch("SET check_function_bodies = off; SET maintenance_work_mem = '256MB'; SET synchronous_commit = off; SET lock_timeout = '500ms'").await?;
+    for batch in statements.chunks(if part == Part::Tables { TABLES_BATCH } else { 1 }) {
+        if batch.len() > 1 && execute(mv, &session, batch).await.is_ok() {
+            continue;
+        }
+        for &(position, text) in batch {
+            match execute(mv, &session, &[(position, text)]).await {
+                // A type, function or schema that the user made for tables of their own.
+                Err(error) if part == Part::Tables && exists_already(&error) => {
+                    execute(mv, &session, &[(position, "")]).await?
+                }
+                result => {
+                    result.context(format_args!("running `{}`", sql::join(text.split_whitespace().take(12), " ")))?
+                }
+            }
+        }
+    }
+    session.batch("SET synchronous_commit = on").await?;
+    session.batch(&mv.work("")).await
+}
+
+fn exists_already(error: &Error) -> bool {
+    [SqlState::DUPLICATE_OBJECT, SqlState::DUPLICATE_FUNCTION, SqlState::DUPLICATE_SCHEMA]
+        .iter()
+        .any(|state| error.is(state))
+}
+
+async fn execute(mv: &Move, session: &Session, statements: &[(i32, &str)]) -> Result<()> {
+    let texts = sql::join(statements.iter().map(|(_, text)| text), "\n;\n");
+    let positions = sql::list(statements.iter().map(|(position, _)| position.to_string()));
+    let work = mv.work(&sql::fill(include_str!("create.sql"), &[("statements", &texts), ("positions", &positions)]));
+    let mut attempt = session.batch(&work).await;
+    for _ in 0..60 {
+        if !attempt.as_ref().is_err_and(Error::is_contention) {
+            break;
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        // A longer wait also makes autovacuum yield.
+        attempt = session.batch(&format!("SET LOCAL lock_timeout = '5s'; {work}")).await;
+    }
+    attempt
+}
+
+/// Drops what [`run`] created, once the copies are gone. If a table still has rows, they are the
+/// application's, and everything stays. So does an object that something of the user's depends on.
+pub async fn undo(mv: &Move, shard: ShardId) -> Result<()> {
+    let session = mv.session(shard);
+    let rows = session.query("SELECT kind, identity FROM reshard.created ORDER BY position DESC", &[]).await?;
+    let mut objects: Vec<(&str, &str)> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let tables: Vec<_> = objects.iter().filter(|(kind, _)| *kind == "table").map(|&(_, table)| table).collect();
+    for table in &tables {
+        let occupied = session.text(&format!("SELECT EXISTS (TABLE {table})")).await;
+        if !occupied.as_ref().is_err_and(|error| error.is(&SqlState::UNDEFINED_TABLE)) && occupied? == "t" {
+            tracing::warn!(
+                "{}: table {table} holds rows that the move did not copy, so the schema stays",
+                session.place()
+            );
+            return Ok(());
+        }
+    }
+    let foreign_keys = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname) FROM pg_constraint
+                        WHERE contype = 'f' AND conparentid = 0 AND conrelid IN (SELECT to_regclass(unnest($1::text[])))";
+    for row in session.query(foreign_keys, &[&tables]).await? {
+        mv.run(shard, row.get(0)).await?;
+    }
+    loop {
+        let mut left = Vec::new();
+        for &(kind, identity) in &objects {
+            match mv.run(shard, &format!("DROP {} IF EXISTS {identity}", kind.trim_end_matches(" object"))).await {
+                Err(error) if error.is(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => left.push((kind, identity)),
+                result => result?,
+            }
+        }
+        if left.len() == objects.len() {
+            return Ok(());
+        }
+        objects = left;
+    }
+}

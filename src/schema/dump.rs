@@ -1,0 +1,124 @@
+//! A source's schema as `pg_dump` writes it, cut into statements.
+
+use crate::error::{Context, Error, Result};
+use crate::pg::{Endpoint, programs, sql};
+use crate::plan::TableName;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use tokio::process::Command;
+
+/// When a statement runs on a new shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// Before the rows.
+    Tables,
+    /// After the ranges; the mend needs them.
+    Indexes,
+    /// Once the rows are consistent: foreign keys, triggers, policies and the like.
+    Rest,
+}
+
+impl Part {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tables => "tables",
+            Self::Indexes => "indexes",
+            Self::Rest => "rest",
+        }
+    }
+}
+
+/// The first `pg_dump` that can read a server of this major version.
+pub async fn program(server_major: u32) -> Result<PathBuf> {
+    for path in programs::candidates("pg_dump") {
+        let output = Command::new(&path).arg("--version").output().await.context(path.display())?;
+        let version = String::from_utf8_lossy(&output.stdout);
+        let major = version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse::<u32>().ok());
+        if major.is_some_and(|major| major >= server_major) {
+            return Ok(path);
+        }
+    }
+    Err(Error::blocked(format!("no pg_dump of version {server_major} or later was found")))
+}
+
+/// All but the relations of `present`, with what hangs on them. `filled` are the materialized views
+/// that hold data, named as `pg_dump` names them.
+pub async fn read(
+    program: &Path,
+    source: &Endpoint,
+    present: &[TableName],
+    filled: &[String],
+) -> Result<Vec<(Part, String)>> {
+    let (before, after) = tokio::try_join!(
+        section(program, source, present, "pre-data"),
+        section(program, source, present, "post-data")
+    )?;
+    let mut statements = Vec::new();
+    let mut refreshes = Vec::new();
+    for (_, text) in entries(&before) {
+        let view = filled.iter().find(|view| {
+            let rest = text.strip_prefix("CREATE MATERIALIZED VIEW ").and_then(|rest| rest.strip_prefix(view.as_str()));
+            rest.is_some_and(|rest| rest.starts_with(char::is_whitespace))
+        });
+        refreshes.extend(view.map(|view| (Part::Rest, format!("REFRESH MATERIALIZED VIEW {view}"))));
+        statements.push((Part::Tables, text));
+    }
+    for (kind, text) in entries(&after) {
+        match kind {
+            "INDEX" | "CONSTRAINT" | "INDEX ATTACH" => statements.push((Part::Indexes, text)),
+            "TRIGGER" if text.contains(" EXECUTE FUNCTION reshard.") => {}
+            "FK CONSTRAINT" => statements.extend(foreign_key(&text).into_iter().map(|text| (Part::Rest, text))),
+            _ => statements.push((Part::Rest, text)),
+        }
+    }
+    statements.extend(refreshes);
+    Ok(statements)
+}
+
+async fn section(program: &Path, source: &Endpoint, present: &[TableName], section: &str) -> Result<String> {
+    let output = Command::new(program)
+        .args([
+            "--section",
+            section,
+            "--encoding=UTF8",
+            "--no-password",
+            "--lock-wait-timeout=60s",
+            "--exclude-schema=reshard",
+        ])
+        .args(["--no-tablespaces", "--no-publications", "--no-subscriptions", "--schema-only"])
+        .args(present.iter().map(|name| format!("--exclude-table={}", sql::table(name))))
+        .envs(source.environment())
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output()
+        .await
+        .context(program.display())?;
+    if !output.status.success() {
+        return Err(Error::failed(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    String::from_utf8(output.stdout).map_err(|error| Error::blocked(format!("pg_dump's output: {error}")))
+}
+
+/// Each object's type and statements. What comes before the first and after the last is for `psql`.
+fn entries(dump: &str) -> impl Iterator<Item = (&str, String)> {
+    let body = dump.rsplit_once("\n--\n-- PostgreSQL database dump complete").map_or(dump, |(body, _)| body);
+    body.split("\n--\n-- Name: ").skip(1).filter_map(|entry| {
+        let (heading, text) = entry.split_once("\n--\n")?;
+        let kind = heading.rsplit_once("; Type: ")?.1.split(';').next()?;
+        Some((kind, text.trim().to_owned()))
+    })
+}
+
+/// Validating apart from adding lets the stream go on writing to both tables meanwhile. A
+/// partitioned table, which `pg_dump` names without `ONLY`, cannot do that.
+fn foreign_key(text: &str) -> Vec<String> {
+    let parts = text
+        .strip_suffix(';')
+        .filter(|add| add.starts_with("ALTER TABLE ONLY ") && !add.ends_with(" NOT VALID") && !add.contains(';'));
+    let split = parts.and_then(|add| {
+        let (table, rest) = add.split_once("\n    ADD CONSTRAINT ")?;
+        let (name, _) = rest.split_once(" FOREIGN KEY (").filter(|_| !add.ends_with(" NOT ENFORCED"))?;
+        Some(vec![format!("{add} NOT VALID"), format!("{table} VALIDATE CONSTRAINT {name}")])
+    });
+    split.unwrap_or_else(|| vec![text.to_owned()])
+}

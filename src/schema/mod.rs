@@ -1,0 +1,9 @@
+//! Everything that a move creates or alters on a shard, and its undoing.
+
+pub mod create;
+pub mod dump;
+pub mod gate;
+pub mod guard;
+pub mod publish;
+pub mod release;
+pub mod sequences;

@@ -1,0 +1,107 @@
+//! The state of a move, and the control database that keeps it.
+
+mod store;
+mod wishes;
+
+pub use store::{Record, Store};
+pub use wishes::{Answer, Goal, Posted, Request, Wish};
+
+use crate::placement::Side;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    pub stage: Stage,
+    /// Rises each time that the map changes.
+    pub epoch: i64,
+    /// Every shard's gate and map agree with the stage. False all through a switch.
+    pub published: bool,
+    /// The shards of `[to]` are analyzed, and their streams exist.
+    pub armed: bool,
+    /// The followers' reference tables have been checked against the leader's since writes last switched.
+    pub aligned: bool,
+    pub verification: Option<Verification>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verification {
+    pub at: Timestamp,
+    /// By shard: a digest of all that would make the verification void by changing.
+    pub signatures: Vec<String>,
+}
+
+/// Finer than [`Phase`], which is what users see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Preparing,
+    Copying,
+    CatchingUp,
+    Verifying,
+    Verified,
+    ReadsSwitched,
+    WritesSwitched,
+    Completing { keep_rows: bool },
+    Completed,
+    Aborting { copied: bool },
+    Aborted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    New,
+    Copying,
+    CatchingUp,
+    Verifying,
+    Verified,
+    ReadsSwitched,
+    WritesSwitched,
+    Completed,
+    Aborted,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl State {
+    pub fn new(epoch: i64) -> Self {
+        Self { stage: Stage::Preparing, epoch, published: true, armed: false, aligned: true, verification: None }
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.stage {
+            // An abort that is under way has begun to remove the copies.
+            Stage::Preparing | Stage::Copying | Stage::Aborting { .. } => Phase::Copying,
+            Stage::CatchingUp => Phase::CatchingUp,
+            Stage::Verifying => Phase::Verifying,
+            Stage::Verified => Phase::Verified,
+            Stage::ReadsSwitched => Phase::ReadsSwitched,
+            Stage::WritesSwitched | Stage::Completing { .. } => Phase::WritesSwitched,
+            Stage::Completed => Phase::Completed,
+            Stage::Aborted => Phase::Aborted,
+        }
+    }
+
+    /// The side that owns writes.
+    pub fn writes(&self) -> Side {
+        if (Stage::WritesSwitched..=Stage::Completed).contains(&self.stage) { Side::To } else { Side::From }
+    }
+
+    pub fn reads(&self) -> Side {
+        if self.stage == Stage::ReadsSwitched { Side::To } else { self.writes() }
+    }
+
+    pub fn streams(&self) -> bool {
+        (Stage::Copying..=Stage::WritesSwitched).contains(&self.stage)
+    }
+
+    pub fn finished(&self) -> bool {
+        matches!(self.stage, Stage::Completed | Stage::Aborted)
+    }
+}

@@ -1,0 +1,145 @@
+//! The control database. One connection carries the driver's seat and all its writes, so a driver
+//! that has lost the seat can record nothing.
+
+use super::State;
+use crate::catalog::Layout;
+use crate::error::{Context, Error, Kind, Result};
+use crate::fleet::{self, LOCK_CLASS, Reading};
+use crate::pg::NO_TRANSACTION_TIMEOUT;
+use crate::plan::Plan;
+use serde::Deserialize;
+use serde_json::Value;
+use sqlx::types::Json;
+use sqlx::{Connection, PgConnection};
+use tokio::sync::Mutex;
+
+/// With the hash of a move's name, the lock that its driver holds.
+const SEAT_CLASS: i32 = LOCK_CLASS + 1;
+
+#[derive(Deserialize)]
+pub struct Record {
+    pub id: String,
+    essence: Value,
+    pub layout: Layout,
+    pub state: State,
+    pub progress: Reading,
+    pub blocked_reason: Option<String>,
+    /// The reason is not one that passes by itself.
+    pub needs_person: bool,
+    pub driver_seen_at: jiff::Timestamp,
+    /// By the control database's clock.
+    pub seconds_since_driver: f64,
+    pub driver_alive: bool,
+}
+
+pub struct Store {
+    pub(super) connection: Mutex<PgConnection>,
+    pub(super) name: String,
+    essence: Value,
+}
+
+impl Store {
+    /// Creates nothing.
+    pub async fn connect(plan: &Plan) -> Result<Self> {
+        let endpoint = fleet::endpoint(&plan.control)?;
+        let options = endpoint.sqlx_options().application_name("reshard control").options([
+            ("statement_timeout", "0"),
+            ("lock_timeout", "0"),
+            ("idle_session_timeout", "0"),
+            ("idle_in_transaction_session_timeout", "0"),
+            ("synchronous_commit", "on"),
+            ("default_transaction_isolation", "read committed"),
+            ("client_min_messages", "error"),
+        ]);
+        let connecting =
+            async { PgConnection::connect_with(&options).await.map_err(|error| Error::failed(error.to_string())) };
+        let mut connection = endpoint.in_time(connecting).await.context("control database")?;
+        sqlx::raw_sql(NO_TRANSACTION_TIMEOUT).execute(&mut connection).await?;
+        Ok(Self { connection: Mutex::new(connection), name: plan.name.clone(), essence: plan.essence() })
+    }
+
+    /// `None` for a move that has not started. Refuses a plan that has changed since it did.
+    pub async fn load(&self) -> Result<Option<Record>> {
+        let connection = &mut *self.connection.lock().await;
+        if !sqlx::query_scalar("SELECT to_regclass('reshard.move') IS NOT NULL").fetch_one(&mut *connection).await? {
+            return Ok(None);
+        }
+        let query = sqlx::query_scalar(include_str!("load.sql")).bind(&self.name).bind(SEAT_CLASS);
+        let Some(Json::<Record>(record)) = query.fetch_optional(connection).await? else { return Ok(None) };
+        let changed =
+            ["tables", "from", "to", "sequences"].into_iter().find(|&part| record.essence[part] != self.essence[part]);
+        match changed {
+            None => Ok(Some(record)),
+            Some(part) => Err(Error::refused(format!(
+                "`{part}` has changed since the move {} started; change it back, or give a different move a different name",
+                self.name
+            ))),
+        }
+    }
+
+    /// Becomes the driver, unless there is one. The server takes the seat back from a driver that
+    /// falls silent, so [`Self::heartbeat`] or [`Self::wishes`] must follow every few seconds.
+    pub async fn take_seat(&self) -> Result<bool> {
+        let query =
+            "SELECT set_config('idle_session_timeout', '10s', false) WHERE pg_try_advisory_lock($1, hashtext($2))";
+        let taken = sqlx::query(query)
+            .bind(SEAT_CLASS)
+            .bind(&self.name)
+            .fetch_optional(&mut *self.connection.lock().await)
+            .await?;
+        Ok(taken.is_some())
+    }
+
+    /// Keeps the seat while there is no move to write to.
+    pub async fn ping(&self) -> Result<()> {
+        sqlx::raw_sql("SELECT").execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    pub async fn migrate(&self) -> Result<()> {
+        let mut migrator = sqlx::migrate!();
+        migrator.create_schema("reshard");
+        migrator.dangerous_set_table_name("reshard.migrations");
+        let migrated = migrator.run_direct(None, &mut *self.connection.lock().await, false).await;
+        migrated.map_err(|error| Error::blocked(format!("control database: {error}")))
+    }
+
+    pub async fn create(&self, layout: &Layout, state: &State) -> Result<()> {
+        sqlx::query("INSERT INTO reshard.move (name, id, essence, layout, state) VALUES ($1, $2, $3, $4, $5)")
+            .bind(&self.name)
+            .bind(format!("{:016x}", rand::random::<u64>()))
+            .bind(&self.essence)
+            .bind(Json(layout))
+            .bind(Json(state))
+            .execute(&mut *self.connection.lock().await)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn next_term(&self) -> Result<i64> {
+        let query = sqlx::query_scalar("UPDATE reshard.move SET term = term + 1 WHERE name = $1 RETURNING term");
+        Ok(query.bind(&self.name).fetch_one(&mut *self.connection.lock().await).await?)
+    }
+
+    pub async fn save(&self, state: &State) -> Result<()> {
+        let query = sqlx::query_scalar::<_, bool>("UPDATE reshard.move SET state = $2 WHERE name = $1 RETURNING true");
+        query.bind(&self.name).bind(Json(state)).fetch_one(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    pub async fn set_blocked(&self, error: Option<&Error>) -> Result<()> {
+        let query = sqlx::query(
+            "UPDATE reshard.move SET blocked_reason = $2, needs_person = $3 WHERE name = $1 AND blocked_reason IS DISTINCT FROM $2",
+        );
+        let (reason, needs_person) =
+            (error.map(|error| &error.message), error.is_some_and(|error| error.kind != Kind::Failed));
+        query.bind(&self.name).bind(reason).bind(needs_person).execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    pub async fn heartbeat(&self, progress: &Reading) -> Result<()> {
+        let query = sqlx::query("UPDATE reshard.move SET progress = $2, driver_seen_at = now() WHERE name = $1");
+        query.bind(&self.name).bind(Json(progress)).execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+}

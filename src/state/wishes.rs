@@ -1,0 +1,104 @@
+//! What commands ask of the driver, and its answers.
+
+use super::{Phase, Store};
+use crate::error::Result;
+use crate::fleet::LOCK_CLASS;
+use crate::plan::Cutover;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+
+/// With a wish's id, the lock that its command holds for as long as it lives.
+const WISH_CLASS: i32 = LOCK_CLASS + 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Goal {
+    CaughtUp,
+    Verified,
+    ReadsSwitched,
+    WritesSwitched,
+    Completed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Wish {
+    /// `run` with no goal: as far as `verified`, and then stream.
+    Run,
+    Reach(Goal),
+    Verify {
+        repair: bool,
+    },
+    SwitchReads,
+    SwitchWrites,
+    Rollback,
+    Complete {
+        keep_rows: bool,
+        force: bool,
+    },
+    Abort,
+}
+
+/// A wish, with the limits of the plan as its command read it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub wish: Wish,
+    pub cutover: Cutover,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Posted {
+    pub id: i32,
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub phase: Phase,
+    pub epoch: i64,
+    /// How long writes of moving keys were held up, if they were switched.
+    pub pause_ms: Option<f64>,
+    /// The report of the verification, if there was one.
+    pub verification: Option<serde_json::Value>,
+}
+
+impl Store {
+    pub async fn post(&self, request: Request) -> Result<i32> {
+        let query = sqlx::query_scalar(
+            "WITH wish AS (INSERT INTO reshard.wish (move, request) VALUES ($1, $2) RETURNING id)
+             SELECT id FROM wish, pg_advisory_lock($3, id)",
+        );
+        Ok(query
+            .bind(&self.name)
+            .bind(Json(request))
+            .bind(WISH_CLASS)
+            .fetch_one(&mut *self.connection.lock().await)
+            .await?)
+    }
+
+    /// The unanswered wishes whose commands are still alive, oldest first.
+    pub async fn wishes(&self) -> Result<Vec<Posted>> {
+        let query = sqlx::query_as(
+            "SELECT id, request FROM reshard.wish
+             WHERE CASE WHEN move = $1 AND answer IS NULL THEN NOT pg_try_advisory_xact_lock_shared($2, id) END ORDER BY id",
+        );
+        let rows = query.bind(&self.name).bind(WISH_CLASS).fetch_all(&mut *self.connection.lock().await).await?;
+        Ok(rows.into_iter().map(|(id, Json(request))| Posted { id, request }).collect())
+    }
+
+    pub async fn answer(&self, id: i32, answer: &Result<Answer>) -> Result<()> {
+        let query = sqlx::query("UPDATE reshard.wish SET answer = $2 WHERE id = $1");
+        query.bind(id).bind(Json(answer)).execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    /// Takes the answer to a wish of our own, once there is one. With `withdraw`, takes the wish back if not.
+    pub async fn collect(&self, id: i32, withdraw: bool) -> Result<Option<Result<Answer>>> {
+        let query = sqlx::query_scalar(
+            "DELETE FROM reshard.wish WHERE id = $1 AND (answer IS NOT NULL OR $2) RETURNING answer",
+        );
+        let answer: Option<Option<Json<_>>> =
+            query.bind(id).bind(withdraw).fetch_optional(&mut *self.connection.lock().await).await?;
+        Ok(answer.flatten().map(|answer| answer.0))
+    }
+}

@@ -1,0 +1,133 @@
+//! The change stream: one slot a shard, decoded once, routed, folded and applied as sets.
+//!
+//! Every shard's stream follows the same rule, so the reverse stream is the same code, and a switch
+//! changes nothing here.
+
+mod apply;
+mod fold;
+mod reader;
+mod route;
+pub mod slots;
+mod source;
+mod statements;
+
+pub use source::Source;
+pub use statements::mark_dirty;
+
+use crate::error::{Error, Result};
+use crate::fleet::{Move, each};
+use crate::pg::Lsn;
+use crate::placement::ShardId;
+use slots::{Snapshot, Waiting};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+
+/// The longest that a source is held for its targets to reach a snapshot.
+const HOLD_DEADLINE: Duration = Duration::from_secs(120);
+
+/// Dropping it stops the streams at once, which loses nothing.
+pub struct Streams {
+    mv: Arc<Move>,
+    sources: Vec<Source>,
+    fault: watch::Sender<Option<Error>>,
+}
+
+/// Sources whose targets stand at exactly a snapshot. They stay held until [`Self::release`], also
+/// after an error, since then it is not known what the targets hold.
+#[must_use]
+pub struct Hold<'a>(Vec<&'a Source>);
+
+impl Streams {
+    pub fn new(mv: Arc<Move>) -> Self {
+        Self { mv, sources: Vec::new(), fault: watch::Sender::new(None) }
+    }
+
+    /// Starts those that are not running yet.
+    pub async fn open(&mut self, shards: &[ShardId]) -> Result<()> {
+        let missing = shards.iter().filter(|&&shard| self.sources.iter().all(|source| source.shard != shard));
+        let opened = each(missing, |&shard| Source::open(self.mv.clone(), shard, self.fault.clone())).await?;
+        self.sources.extend(opened);
+        Ok(())
+    }
+
+    pub fn source(&self, shard: ShardId) -> &Source {
+        self.sources.iter().find(|source| source.shard == shard).expect("an open stream")
+    }
+
+    pub async fn catch_up(&self, shards: &[ShardId]) -> Result<()> {
+        each(shards, |&shard| self.source(shard).catch_up()).await.map(drop)
+    }
+
+    pub fn set_eager(&self, eager: bool) {
+        self.sources.iter().for_each(|source| source.orders.send_modify(|orders| orders.eager = eager));
+    }
+
+    /// Takes a snapshot of each source, and applies its changes up to exactly there. No writer waits.
+    pub async fn hold(&self, shards: &[ShardId]) -> Result<(Hold<'_>, Vec<Snapshot>)> {
+        let mut waiting = Waiting::new();
+        loop {
+            self.catch_up(shards).await?;
+            let hold = Hold(shards.iter().map(|&shard| self.source(shard)).collect());
+            // The streams stop first, so that none can pass a snapshot before its position is known.
+            hold.0.iter().for_each(|source| source.orders.send_modify(|orders| orders.limit = Lsn(0)));
+            let snapshots = each(shards, |&shard| slots::try_snapshot(&self.mv, shard)).await?;
+            if let Some(late) = snapshots.iter().position(Option::is_none) {
+                hold.release(&[]);
+                waiting.again(&self.mv, shards[late]).await?;
+                continue;
+            }
+            let snapshots: Vec<_> = snapshots.into_iter().flatten().collect();
+            let aligning = each(hold.0.iter().zip(&snapshots), async |(source, snapshot)| {
+                source.orders.send_modify(|orders| orders.limit = snapshot.position);
+                // Something must commit after the snapshot, to show that nothing more comes before it.
+                source.mark().await?;
+                source.reach(snapshot.position).await
+            });
+            let late =
+                |_| Error::failed(format!("a target took over {} s to apply a few changes", HOLD_DEADLINE.as_secs()));
+            tokio::time::timeout(HOLD_DEADLINE, aligning).await.map_err(late)??;
+            return Ok((hold, snapshots));
+        }
+    }
+
+    /// Keeps the lag in the progress current, until a stream fails.
+    pub async fn watch(&self) -> Error {
+        let measuring = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                match each(&self.sources, Source::lag).await {
+                    Ok(lags) => self
+                        .mv
+                        .progress
+                        .update(|reading| reading.lag_seconds = lags.iter().max().map(Duration::as_secs_f64)),
+                    Err(error) => return error,
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            error = first_fault(&self.fault) => error,
+            error = measuring => error,
+        }
+    }
+}
+
+impl Hold<'_> {
+    /// `mended` are the targets that now equal the snapshot, and get whole changes from here on.
+    pub fn release(self, mended: &[ShardId]) {
+        for source in self.0 {
+            source.orders.send_modify(|orders| {
+                orders.tracking.retain(|target| !mended.contains(target));
+                orders.limit = Lsn::MAX;
+            });
+        }
+    }
+}
+
+async fn first_fault(fault: &watch::Sender<Option<Error>>) -> Error {
+    let mut fault = fault.subscribe();
+    let first = fault.wait_for(Option::is_some).await.expect("the sender is borrowed");
+    first.clone().expect("waited for")
+}

@@ -1,0 +1,258 @@
+//! One source's stream: reads the slot, and hands each target its changes in batches.
+//!
+//! A position P means "every transaction whose commit record starts before P". Three of them matter:
+//!
+//! - `read`: routed into the outboxes.
+//! - a link's `reached`: its target has committed every change before this. People wait on it.
+//! - a link's `flushed`: the position stored on the target. It trails `reached` while nothing is sent
+//!   that way. The slot is acknowledged only up to the lowest of these, so a slot that is ever found
+//!   beyond one has lost changes.
+//!
+//! While a target works on one batch, the next is folded, so batches grow as the target falls behind.
+
+use super::apply::Applier;
+use super::route::Router;
+use crate::error::Result;
+use crate::pg::Lsn;
+use crate::pg::pgoutput::{self, Message};
+use crate::pg::replication::{Event, Replication};
+use crate::placement::ShardId;
+use bytes::Bytes;
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// The least time between two batches for a target, unless someone is waiting.
+const LINGER: Duration = Duration::from_millis(25);
+/// How often a target that gets no changes stores its position, which lets the slot advance.
+const IDLE_PROGRESS: Duration = Duration::from_secs(2);
+const FEEDBACK: Duration = Duration::from_millis(500);
+/// Reading each message as it comes wakes both ends for every few bytes. A pause after a short read
+/// lets them gather.
+const PACE: Duration = Duration::from_millis(1);
+const SHORT_READ_BYTES: usize = 64 << 10;
+
+#[derive(Clone)]
+pub struct Orders {
+    /// Transactions that commit at or after this wait.
+    pub limit: Lsn,
+    /// A switch is on: latency counts for more than work saved.
+    pub eager: bool,
+    pub tracking: BTreeSet<ShardId>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Watermark {
+    pub position: Lsn,
+    /// When the last transaction before it committed, by the source's clock.
+    pub unix_micros: i64,
+}
+
+pub struct Link {
+    /// Away while it writes a batch.
+    applier: Option<Applier>,
+    /// The target is inside a transaction that the next batch must continue.
+    open: bool,
+    reached: Watermark,
+    flushed: Lsn,
+    sent_at: Instant,
+}
+
+impl Link {
+    pub fn new(applier: Applier, position: Lsn) -> Self {
+        let reached = Watermark { position, unix_micros: 0 };
+        Self { applier: Some(applier), open: false, reached, flushed: position, sent_at: Instant::now() }
+    }
+}
+
+pub struct Reader {
+    connection: Replication,
+    router: Router,
+    /// In the order of the router's outboxes.
+    links: Vec<Link>,
+    batches: JoinSet<Result<(usize, Applier, Option<Watermark>)>>,
+    batch_bytes: usize,
+    read: Watermark,
+    /// How far the server has said that there is nothing more, which may be past the limit.
+    seen: Lsn,
+    in_transaction: bool,
+    /// The beginning of a transaction that is past the limit.
+    held: Option<Bytes>,
+    /// Links that have not reached this do not linger.
+    hurry: Lsn,
+    feedback_due: Instant,
+}
+
+impl Reader {
+    pub fn new(connection: Replication, router: Router, links: Vec<Link>, start: Lsn, batch_bytes: usize) -> Self {
+        let read = Watermark { position: start, unix_micros: 0 };
+        let (batches, feedback_due) = (JoinSet::new(), Instant::now());
+        Self {
+            connection,
+            router,
+            links,
+            batches,
+            batch_bytes,
+            read,
+            seen: start,
+            in_transaction: false,
+            held: None,
+            hurry: start,
+            feedback_due,
+        }
+    }
+
+    pub async fn run(
+        mut self,
+        mut orders: watch::Receiver<Orders>,
+        applied: watch::Sender<Watermark>,
+    ) -> Result<Infallible> {
+        let mut short_read = false;
+        loop {
+            // Read after the socket, so that all in the buffer committed before any limit not yet seen.
+            let Orders { limit, eager, tracking } = orders.borrow_and_update().clone();
+            self.router.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking.contains(&outbox.target));
+            let now = Instant::now();
+            let hungry = self.route(limit, now)?;
+            if !self.in_transaction {
+                self.read.position = self.read.position.max(self.seen.min(limit));
+            }
+            if eager || limit != Lsn::MAX {
+                self.hurry = self.read.position;
+            }
+            self.dispatch(now);
+            let lowest =
+                self.links.iter().map(|link| link.reached).min_by_key(|reached| reached.position).unwrap_or(self.read);
+            applied.send_if_modified(|old| std::mem::replace(old, lowest) != lowest);
+            if now >= self.feedback_due {
+                self.connection
+                    .acknowledge(self.links.iter().map(|link| link.flushed).min().unwrap_or_default())
+                    .await?;
+                self.feedback_due = now + FEEDBACK;
+            }
+
+            let wake = self.next_batch_due().map_or(self.feedback_due, |due| due.min(self.feedback_due));
+            let reading = async {
+                if short_read && !eager {
+                    sleep(PACE).await;
+                }
+                self.connection.read().await
+            };
+            tokio::select! {
+                biased;
+                Some(done) = self.batches.join_next() => {
+                    let (index, applier, committed) = done??;
+                    let link = &mut self.links[index];
+                    link.applier = Some(applier);
+                    if let Some(committed) = committed.filter(|committed| committed.position > link.flushed) {
+                        (link.reached, link.flushed) = (committed, committed.position);
+                    }
+                }
+                Ok(()) = orders.changed() => {}
+                bytes = reading, if hungry => short_read = bytes? < SHORT_READ_BYTES,
+                () = sleep_until(wake) => {}
+            }
+        }
+    }
+
+    /// Routes what has been read. Says whether it stopped for want of more.
+    fn route(&mut self, limit: Lsn, now: Instant) -> Result<bool> {
+        loop {
+            if (0..self.links.len()).any(|index| self.must_send(index)) {
+                self.dispatch(now);
+                if (0..self.links.len()).any(|index| self.must_send(index)) {
+                    return Ok(false);
+                }
+            }
+            let data = match self
+                .held
+                .take()
+                .map_or_else(|| self.connection.buffered(), |data| Ok(Some(Event::Data(data))))?
+            {
+                None => return Ok(true),
+                Some(Event::Data(data)) => data,
+                Some(Event::Keepalive { sent, reply }) => {
+                    if !self.in_transaction {
+                        self.seen = self.seen.max(sent);
+                    }
+                    if reply {
+                        self.feedback_due = now;
+                    }
+                    continue;
+                }
+            };
+            match pgoutput::parse(&data)? {
+                Message::Begin { commit } if commit >= limit => {
+                    self.seen = self.seen.max(commit);
+                    self.held = Some(data);
+                    return Ok(false);
+                }
+                message @ Message::Begin { .. } => {
+                    self.in_transaction = true;
+                    self.router.feed(message)?;
+                }
+                message @ Message::Commit { end, unix_micros } => {
+                    self.router.feed(message)?;
+                    self.in_transaction = false;
+                    self.read = Watermark { position: self.read.position.max(end), unix_micros };
+                    if std::mem::take(&mut self.router.marked) {
+                        self.hurry = end;
+                    }
+                    self.dispatch(now);
+                }
+                message => self.router.feed(message)?,
+            }
+        }
+    }
+
+    /// Reading must wait until this link has sent what it holds. A batch ends inside a transaction
+    /// only if that is large, and then the commit follows as soon as it ends.
+    fn must_send(&self, index: usize) -> bool {
+        let bytes = self.router.outboxes[index].fold.bytes;
+        if self.in_transaction {
+            bytes >= 2 * self.batch_bytes
+        } else {
+            bytes >= self.batch_bytes || self.links[index].open
+        }
+    }
+
+    /// When an idle link next has reason to write.
+    fn due(&self, index: usize) -> Option<Instant> {
+        let link = &self.links[index];
+        if link.applier.is_none() {
+            None
+        } else if self.must_send(index) {
+            Some(link.sent_at)
+        } else if self.in_transaction {
+            None
+        } else if self.router.outboxes[index].fold.bytes > 0 {
+            Some(if link.reached.position < self.hurry { link.sent_at } else { link.sent_at + LINGER })
+        } else {
+            (link.flushed < self.read.position).then(|| link.sent_at + IDLE_PROGRESS)
+        }
+    }
+
+    fn next_batch_due(&self) -> Option<Instant> {
+        (0..self.links.len()).filter_map(|index| self.due(index)).min()
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        for index in 0..self.links.len() {
+            let due = self.due(index).is_some_and(|due| due <= now);
+            let (link, fold) = (&mut self.links[index], &mut self.router.outboxes[index].fold);
+            if link.applier.is_some() && !link.open && fold.bytes == 0 && link.reached.position < self.read.position {
+                link.reached = self.read;
+            }
+            let Some(mut applier) = link.applier.take_if(|_| due) else { continue };
+            let (fold, commit) = (std::mem::take(fold), (!self.in_transaction).then_some(self.read));
+            (link.open, link.sent_at) = (self.in_transaction, now);
+            self.batches.spawn(async move {
+                applier.apply(fold, commit.map(|commit| commit.position)).await?;
+                Ok((index, applier, commit))
+            });
+        }
+    }
+}

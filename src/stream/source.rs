@@ -1,0 +1,115 @@
+//! The handle on one source's running stream.
+
+use super::apply::Applier;
+use super::fold::Fold;
+use super::reader::{Link, Orders, Reader, Watermark};
+use super::route::{Outbox, Router};
+use super::slots::{self, FlowStage};
+use crate::error::{Error, Result};
+use crate::fleet::{Move, each};
+use crate::pg::{Lsn, Session};
+use crate::placement::ShardId;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+/// The most that the folds of all links hold between transactions. Batches in flight, their arrays
+/// and large transactions take a small multiple.
+const FOLD_BYTES: usize = 24 << 20;
+
+pub struct Source {
+    pub shard: ShardId,
+    mv: Arc<Move>,
+    /// For markers and lag, which must never queue behind other work.
+    session: Session,
+    pub(super) orders: watch::Sender<Orders>,
+    applied: watch::Receiver<Watermark>,
+    fault: watch::Sender<Option<Error>>,
+    /// Ends of the log that have not been reached yet, each with the time when it was the end.
+    samples: Mutex<VecDeque<Watermark>>,
+    _reader: AbortOnDropHandle<()>,
+}
+
+impl Source {
+    pub(super) async fn open(mv: Arc<Move>, shard: ShardId, fault: watch::Sender<Option<Error>>) -> Result<Self> {
+        let topology = mv.topology();
+        let links = each(topology.neighbours(shard), async |target| {
+            let (applier, (stage, start)) =
+                tokio::try_join!(Applier::connect(mv.clone(), shard, target), slots::flow(&mv, shard, target))?;
+            Ok((
+                Link::new(applier, start),
+                Outbox { target, start, tracking: stage != FlowStage::Streaming, fold: Fold::default() },
+            ))
+        });
+        let (links, mut connection, session) =
+            tokio::try_join!(links, mv.replication(shard, "stream"), mv.writer(shard, "marker"))?;
+        let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
+        let starts = outboxes.iter().map(|outbox| outbox.start);
+        let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
+        slots::check_continuous(&mv, shard, earliest, latest).await?;
+        connection.start(&mv.slot(shard), &mv.publication(), earliest).await?;
+
+        let tracking = outboxes.iter().filter(|outbox| outbox.tracking).map(|outbox| outbox.target).collect();
+        let (orders, heard) = watch::channel(Orders { limit: Lsn::MAX, eager: false, tracking });
+        let (report, applied) = watch::channel(Watermark::default());
+        let all_links: usize = topology.all().map(|shard| topology.neighbours(shard).len()).sum();
+        let batch_bytes = (FOLD_BYTES / all_links).clamp(64 << 10, 4 << 20);
+        let reader = Reader::new(connection, Router::new(mv.clone(), shard, outboxes), links, earliest, batch_bytes);
+        let faulted = fault.clone();
+        let _reader = AbortOnDropHandle::new(tokio::spawn(async move {
+            // A task of its own, so that a panic is reported like any other failure.
+            let ended = AbortOnDropHandle::new(tokio::spawn(reader.run(heard, report))).await;
+            let Err(error) = ended.unwrap_or_else(|panic| Err(panic.into()));
+            faulted.send_modify(|first| *first = first.take().or(Some(error)));
+        }));
+        Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _reader })
+    }
+
+    /// Waits until every target has committed all that the source had when this was called.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.reach(self.mark().await?).await
+    }
+
+    /// The end of the log may trail a commit made with `synchronous_commit = off`. A marker that is
+    /// committed synchronously cannot.
+    pub(super) async fn mark(&self) -> Result<Lsn> {
+        self.session.text(&self.mv.work("SELECT pg_logical_emit_message(true, 'reshard', 'marker')")).await?.parse()
+    }
+
+    pub(super) async fn reach(&self, position: Lsn) -> Result<()> {
+        let mut applied = self.applied.clone();
+        if applied.wait_for(|applied| applied.position >= position).await.is_ok() {
+            return Ok(());
+        }
+        Err(super::first_fault(&self.fault).await)
+    }
+
+    /// How long ago the source was last in the state that its targets are in now.
+    pub(super) async fn lag(&self) -> Result<Duration> {
+        let now = self
+            .session
+            .text("SELECT pg_current_wal_flush_lsn() || ' ' || (extract(epoch FROM now()) * 1e6)::bigint")
+            .await?;
+        let (position, micros) = now.split_once(' ').unwrap_or_default();
+        let now = Watermark { position: position.parse()?, unix_micros: micros.parse().unwrap_or_default() };
+        let asked = std::time::Instant::now();
+        let reached = tokio::time::timeout(Duration::from_millis(250), self.reach(now.position)).await;
+        let (applied, mut samples) = (*self.applied.borrow(), self.samples.lock().expect("no panic under this lock"));
+        if let Ok(reached) = reached {
+            *samples = [now].into();
+            return reached.map(|()| asked.elapsed());
+        }
+        samples.push_back(now);
+        while samples.get(1).is_some_and(|next| next.position <= applied.position) {
+            samples.pop_front();
+        }
+        // The oldest sample bounds the lag only once it is reached, or when no commit has been seen.
+        let oldest = samples[0];
+        let sampled =
+            if oldest.position <= applied.position || applied.unix_micros == 0 { oldest.unix_micros } else { 0 };
+        let behind = now.unix_micros - sampled.max(applied.unix_micros);
+        Ok(Duration::from_micros(behind.max(0) as u64) + asked.elapsed())
+    }
+}
