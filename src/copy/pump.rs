@@ -29,7 +29,7 @@ impl Pump<'_> {
             let mut receivers = 0..writers.len();
             if !table.reference {
                 let homes = locator.of_row(mv.topology(), table, format, format.fields(&row)?)?;
-                let target = homes.filter(|homes| homes.on(side) == source).map(|homes| homes.on(side.other()));
+                let target = homes.and_then(|homes| homes.target(side, source));
                 receivers = targets.iter().position(|(shard, _)| Some(*shard) == target).map_or(0..0, |at| at..at + 1);
             }
             for writer in &mut writers[receivers] {

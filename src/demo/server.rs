@@ -122,6 +122,8 @@ impl Drop for Server {
     fn drop(&mut self) {
         // Waiting closes its input first.
         drop(self.janitor.wait());
+        // The janitor's user may have had no right to the folder above.
+        drop(std::fs::remove_dir(&self.folder));
     }
 }
 

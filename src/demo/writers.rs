@@ -30,7 +30,8 @@ const WRITERS: usize = 4;
 const LARGE_BODY: usize = 6000;
 
 pub struct Writers {
-    tasks: JoinSet<Result<Record>>,
+    tasks: JoinSet<Result<Writer>>,
+    resting: Vec<Writer>,
     acknowledged: Arc<AtomicU64>,
     stop: CancellationToken,
 }
@@ -70,7 +71,6 @@ async fn read_notes(url: &str) -> Result<Vec<((String, i64), (i32, String))>> {
 impl Writers {
     /// `owners` hold the rows now. `key_type` is the SQL type of `tenant_id`.
     pub async fn start(shards: &Shards, owners: &[&str], key_type: &str, seed: u64) -> Result<Self> {
-        let (acknowledged, stop) = (Arc::new(AtomicU64::new(0)), CancellationToken::new());
         let mut writers = Vec::new();
         for index in 0..WRITERS {
             let mut clients = BTreeMap::new();
@@ -97,8 +97,19 @@ impl Writers {
                 writer.record.notes.insert(key, note);
             }
         }
-        let tasks = writers.into_iter().map(|writer| writer.run(acknowledged.clone(), stop.clone())).collect();
-        Ok(Self { tasks, acknowledged, stop })
+        let mut writers = Self {
+            tasks: JoinSet::new(),
+            resting: writers,
+            acknowledged: Arc::default(),
+            stop: CancellationToken::new(),
+        };
+        writers.resume();
+        Ok(writers)
+    }
+
+    pub fn resume(&mut self) {
+        self.tasks
+            .extend(self.resting.drain(..).map(|writer| writer.run(self.acknowledged.clone(), self.stop.clone())));
     }
 
     /// Waits until this many more writes have been acknowledged.
@@ -113,13 +124,16 @@ impl Writers {
         Ok(())
     }
 
-    pub async fn stop(mut self) -> Result<Record> {
-        self.stop.cancel();
+    /// Stops them, and gives the record of all that they have done. They can [`Self::resume`].
+    pub async fn stop(&mut self) -> Result<Record> {
+        std::mem::take(&mut self.stop).cancel();
+        while let Some(writer) = self.tasks.join_next().await {
+            self.resting.push(writer??);
+        }
         let mut all = Record::default();
-        while let Some(record) = self.tasks.join_next().await {
-            let record = record??;
-            all.notes.extend(record.notes);
-            all.ids.extend(record.ids);
+        for Writer { record, .. } in &self.resting {
+            all.notes.extend(record.notes.clone());
+            all.ids.extend(&record.ids);
             all.acknowledged += record.acknowledged;
             all.vanished += record.vanished;
             all.redirected += record.redirected;
@@ -169,7 +183,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn run(mut self, acknowledged: Arc<AtomicU64>, stop: CancellationToken) -> Result<Record> {
+    async fn run(mut self, acknowledged: Arc<AtomicU64>, stop: CancellationToken) -> Result<Self> {
         let tenants: Vec<_> = self.homes.keys().cloned().collect();
         while !stop.is_cancelled() && !tenants.is_empty() {
             let began = Instant::now();
@@ -181,7 +195,7 @@ impl Writer {
             self.record.slowest = self.record.slowest.max(began.elapsed());
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
-        Ok(self.record)
+        Ok(self)
     }
 
     /// Inserts, updates or deletes a note, or gives it to the `other` tenant. Says whether it did.

@@ -66,12 +66,13 @@ impl<'a> Shift<'a> {
         shards.extend(topology.sources(Side::To).into_iter().filter(|_| self.state.armed));
         shards.sort();
         shards.dedup();
-        self.streams.open(&shards).await
+        self.streams.open(&shards, self.state.writes()).await
     }
 
     async fn record(&mut self, state: State) -> Result<()> {
         if state != self.state {
             self.store.save(&state).await?;
+            self.streams.set_writes(state.writes());
         }
         if state.phase() != std::mem::replace(&mut self.state, state).phase() && self.fence.is_none() {
             tracing::info!("phase {}", self.state.phase());

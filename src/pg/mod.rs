@@ -16,6 +16,9 @@ use crate::error::Error;
 use std::fmt;
 use std::str::FromStr;
 
+/// From 1970, where Unix counts from, to 2000, where PostgreSQL does.
+const EPOCH_MICROS: i64 = 946_684_800_000_000;
+
 /// A position in a server's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lsn(pub u64);

@@ -1,6 +1,6 @@
 //! The messages of `pgoutput`, protocol version 1, with values as text.
 
-use super::Lsn;
+use super::{EPOCH_MICROS, Lsn};
 use crate::error::{Error, Result};
 use bytes::Buf;
 
@@ -66,9 +66,6 @@ pub struct Old<'a> {
     pub full: bool,
     pub cells: Tuple<'a>,
 }
-
-/// From 1970, where Unix counts from, to 2000, where PostgreSQL does.
-const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
 pub fn parse(bytes: &[u8]) -> Result<Message<'_>> {
     Input(bytes).message().ok_or_else(|| Error::failed("the server sent a pgoutput message that cannot be read"))

@@ -2,7 +2,7 @@
 
 use super::endpoint::{Endpoint, SslMode};
 use super::session::{KEEPALIVE, NO_TRANSACTION_TIMEOUT, startup_options};
-use super::{Access, Lsn, tls};
+use super::{Access, EPOCH_MICROS, Lsn, tls};
 use crate::error::{Context, Error, Result};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
@@ -21,8 +21,8 @@ trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 pub enum Event {
-    /// One pgoutput message.
-    Data(Bytes),
+    /// One pgoutput message, and when the server sent it.
+    Data { message: Bytes, sent_micros: i64 },
     /// Everything that committed before `sent` has been sent.
     Keepalive { sent: Lsn, reply: bool },
 }
@@ -119,8 +119,9 @@ impl Replication {
                 let mut data = body.into_bytes();
                 match data.first() {
                     Some(b'w') if data.len() > 25 => {
-                        data.advance(25);
-                        Ok(Some(Event::Data(data)))
+                        data.advance(17);
+                        let sent_micros = data.get_i64().saturating_add(EPOCH_MICROS);
+                        Ok(Some(Event::Data { message: data, sent_micros }))
                     }
                     Some(b'k') if data.len() == 18 => {
                         Ok(Some(Event::Keepalive { sent: Lsn((&data[1..]).get_u64()), reply: data[17] == 1 }))

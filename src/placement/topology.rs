@@ -47,13 +47,9 @@ impl Homes {
         }
     }
 
-    /// Where a write made on `here` must also go. `None` if the row stays, or has no home here.
-    pub fn other_than(self, here: ShardId) -> Option<ShardId> {
-        match (self.from == here, self.to == here) {
-            (true, false) => Some(self.to),
-            (false, true) => Some(self.from),
-            _ => None,
-        }
+    /// Where `source` sends the row while `side` owns writes. `None` if it stays, or is not its to send.
+    pub fn target(self, side: Side, source: ShardId) -> Option<ShardId> {
+        (self.on(side) == source && self.from != self.to).then(|| self.on(side.other()))
     }
 }
 
@@ -132,10 +128,7 @@ impl Topology {
 
     /// The shards that `source` sends to while `side` owns writes.
     pub fn targets(&self, side: Side, source: ShardId) -> BTreeSet<ShardId> {
-        let rows = self.flows.iter().filter_map(|&(from, to)| {
-            let homes = Homes { from, to };
-            (homes.on(side) == source).then(|| homes.on(side.other()))
-        });
+        let rows = self.flows.iter().filter_map(|&(from, to)| Homes { from, to }.target(side, source));
         let leads = self.has_reference_tables && source == self.leader(side);
         rows.chain(if leads { self.followers(side) } else { Vec::new() }).collect()
     }

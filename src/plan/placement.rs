@@ -70,7 +70,10 @@ pub fn read(place: &Spanned<Section>, known: &BTreeMap<Text, Text>) -> Result<Sp
         (Kind::Single, _) => Scheme::Single,
         (Kind::Modulo, Some(hash)) => Scheme::Modulo { hash },
         (Kind::Modulo, None) => {
-            return Err(Fault::unsupported(place, "the hash `postgres`, which `modulo` takes where `hash` is not set,"));
+            return Err(Fault::unsupported(
+                place,
+                "the hash `postgres`, which `modulo` takes where `hash` is not set,",
+            ));
         }
         (Kind::Ring, Some(Hash::Identity)) => return Err(Fault::at(place, "a ring needs the hash `md5` or `sha256`")),
         (Kind::Ring, _) => ring(place, shards, hash.unwrap_or(Hash::Md5))?,

@@ -28,8 +28,10 @@ pub struct Applier {
 impl Applier {
     pub async fn connect(mv: Arc<Move>, source: ShardId, target: ShardId) -> Result<Self> {
         let session = mv.writer(target, "apply").await?;
-        // A set may be one row or a hundred thousand, and the best join differs.
-        session.batch("SET plan_cache_mode = force_custom_plan; SET work_mem = '32MB'").await?;
+        // Each row is found through its key's index. Left to itself, the planner scans the whole table
+        // for a large set, again for every batch.
+        let by_index = "SET enable_hashjoin = off; SET enable_mergejoin = off; SET enable_seqscan = off; SET enable_bitmapscan = off";
+        session.batch(&format!("{by_index}; SET plan_cache_mode = force_generic_plan; SET work_mem = '32MB'")).await?;
         Ok(Self { mv, source, session, prepared: HashMap::default(), open: false, missed: false })
     }
 

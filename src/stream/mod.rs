@@ -1,7 +1,6 @@
 //! The change stream: one slot a shard, decoded once, routed, folded and applied as sets.
 //!
-//! Every shard's stream follows the same rule, so the reverse stream is the same code, and a switch
-//! changes nothing here.
+//! Every shard's stream follows the same rule, so the reverse stream is the same code.
 
 mod apply;
 mod fold;
@@ -17,7 +16,7 @@ pub use statements::mark_dirty;
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::Lsn;
-use crate::placement::ShardId;
+use crate::placement::{ShardId, Side};
 use slots::{Snapshot, Waiting};
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,9 +43,9 @@ impl Streams {
     }
 
     /// Starts those that are not running yet.
-    pub async fn open(&mut self, shards: &[ShardId]) -> Result<()> {
+    pub async fn open(&mut self, shards: &[ShardId], writes: Side) -> Result<()> {
         let missing = shards.iter().filter(|&&shard| self.sources.iter().all(|source| source.shard != shard));
-        let opened = each(missing, |&shard| Source::open(self.mv.clone(), shard, self.fault.clone())).await?;
+        let opened = each(missing, |&shard| Source::open(self.mv.clone(), shard, writes, self.fault.clone())).await?;
         self.sources.extend(opened);
         Ok(())
     }
@@ -57,6 +56,11 @@ impl Streams {
 
     pub async fn catch_up(&self, shards: &[ShardId]) -> Result<()> {
         each(shards, |&shard| self.source(shard).catch_up()).await.map(drop)
+    }
+
+    /// Between the closing of the gates and their opening to this side.
+    pub fn set_writes(&self, writes: Side) {
+        self.sources.iter().for_each(|source| source.orders.send_modify(|orders| orders.writes = writes));
     }
 
     pub fn set_eager(&self, eager: bool) {

@@ -16,27 +16,29 @@ use crate::error::Result;
 use crate::pg::Lsn;
 use crate::pg::pgoutput::{self, Message};
 use crate::pg::replication::{Event, Replication};
-use crate::placement::ShardId;
-use bytes::Bytes;
+use crate::placement::{ShardId, Side};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-/// The least time between two batches for a target, unless someone is waiting.
-const LINGER: Duration = Duration::from_millis(25);
+/// The least time between two batches for a target, unless someone is waiting. Larger batches cost
+/// less for each row, so it grows to a quarter of the lag, within these bounds.
+const LINGER: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
 /// How often a target that gets no changes stores its position, which lets the slot advance.
 const IDLE_PROGRESS: Duration = Duration::from_secs(2);
 const FEEDBACK: Duration = Duration::from_millis(500);
 /// Reading each message as it comes wakes both ends for every few bytes. A pause after a short read
-/// lets them gather.
-const PACE: Duration = Duration::from_millis(1);
-const SHORT_READ_BYTES: usize = 64 << 10;
+/// lets them gather. It is this share of the linger.
+const PACE_DIVISOR: u32 = 50;
+const SHORT_READ_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub struct Orders {
+    pub writes: Side,
     /// Transactions that commit at or after this wait.
     pub limit: Lsn,
     /// A switch is on: latency counts for more than work saved.
@@ -74,20 +76,31 @@ pub struct Reader {
     /// In the order of the router's outboxes.
     links: Vec<Link>,
     batches: JoinSet<Result<(usize, Applier, Option<Watermark>)>>,
+    /// Where batches run. The reader has a thread to itself.
+    workers: Handle,
     batch_bytes: usize,
     read: Watermark,
     /// How far the server has said that there is nothing more, which may be past the limit.
     seen: Lsn,
     in_transaction: bool,
     /// The beginning of a transaction that is past the limit.
-    held: Option<Bytes>,
+    held: Option<Event>,
+    linger: Duration,
     /// Links that have not reached this do not linger.
     hurry: Lsn,
+    acknowledged: Lsn,
     feedback_due: Instant,
 }
 
 impl Reader {
-    pub fn new(connection: Replication, router: Router, links: Vec<Link>, start: Lsn, batch_bytes: usize) -> Self {
+    pub fn new(
+        connection: Replication,
+        router: Router,
+        links: Vec<Link>,
+        start: Lsn,
+        workers: Handle,
+        batch_bytes: usize,
+    ) -> Self {
         let read = Watermark { position: start, unix_micros: 0 };
         let (batches, feedback_due) = (JoinSet::new(), Instant::now());
         Self {
@@ -95,11 +108,14 @@ impl Reader {
             router,
             links,
             batches,
+            workers,
             batch_bytes,
             read,
             seen: start,
             in_transaction: false,
             held: None,
+            linger: LINGER[0],
+            acknowledged: Lsn(0),
             hurry: start,
             feedback_due,
         }
@@ -113,7 +129,8 @@ impl Reader {
         let mut short_read = false;
         loop {
             // Read after the socket, so that all in the buffer committed before any limit not yet seen.
-            let Orders { limit, eager, tracking } = orders.borrow_and_update().clone();
+            let Orders { writes, limit, eager, tracking } = orders.borrow_and_update().clone();
+            self.router.writes = writes;
             self.router.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking.contains(&outbox.target));
             let now = Instant::now();
             let hungry = self.route(limit, now)?;
@@ -127,20 +144,17 @@ impl Reader {
             let lowest =
                 self.links.iter().map(|link| link.reached).min_by_key(|reached| reached.position).unwrap_or(self.read);
             applied.send_if_modified(|old| std::mem::replace(old, lowest) != lowest);
-            if now >= self.feedback_due {
-                self.connection
-                    .acknowledge(self.links.iter().map(|link| link.flushed).min().unwrap_or_default())
-                    .await?;
-                self.feedback_due = now + FEEDBACK;
+            let flushed = self.links.iter().map(|link| link.flushed).min().unwrap_or_default();
+            if flushed > self.acknowledged || now >= self.feedback_due {
+                self.connection.acknowledge(flushed).await?;
+                (self.acknowledged, self.feedback_due) = (flushed, now + FEEDBACK);
             }
 
             let wake = self.next_batch_due().map_or(self.feedback_due, |due| due.min(self.feedback_due));
-            let reading = async {
-                if short_read && !eager {
-                    sleep(PACE).await;
-                }
-                self.connection.read().await
-            };
+            if hungry && std::mem::take(&mut short_read) && !eager {
+                // Blocks the thread on purpose: were it polling, each packet would wake it.
+                std::thread::sleep(self.linger / PACE_DIVISOR);
+            }
             tokio::select! {
                 biased;
                 Some(done) = self.batches.join_next() => {
@@ -152,7 +166,7 @@ impl Reader {
                     }
                 }
                 Ok(()) = orders.changed() => {}
-                bytes = reading, if hungry => short_read = bytes? < SHORT_READ_BYTES,
+                bytes = self.connection.read(), if hungry => short_read = bytes? < SHORT_READ_BYTES,
                 () = sleep_until(wake) => {}
             }
         }
@@ -167,27 +181,24 @@ impl Reader {
                     return Ok(false);
                 }
             }
-            let data = match self
-                .held
-                .take()
-                .map_or_else(|| self.connection.buffered(), |data| Ok(Some(Event::Data(data))))?
-            {
-                None => return Ok(true),
-                Some(Event::Data(data)) => data,
-                Some(Event::Keepalive { sent, reply }) => {
-                    if !self.in_transaction {
-                        self.seen = self.seen.max(sent);
+            let (data, sent_micros) =
+                match self.held.take().map_or_else(|| self.connection.buffered(), |event| Ok(Some(event)))? {
+                    None => return Ok(true),
+                    Some(Event::Data { message, sent_micros }) => (message, sent_micros),
+                    Some(Event::Keepalive { sent, reply }) => {
+                        if !self.in_transaction {
+                            self.seen = self.seen.max(sent);
+                        }
+                        if reply {
+                            self.feedback_due = now;
+                        }
+                        continue;
                     }
-                    if reply {
-                        self.feedback_due = now;
-                    }
-                    continue;
-                }
-            };
+                };
             match pgoutput::parse(&data)? {
                 Message::Begin { commit } if commit >= limit => {
                     self.seen = self.seen.max(commit);
-                    self.held = Some(data);
+                    self.held = Some(Event::Data { message: data, sent_micros });
                     return Ok(false);
                 }
                 message @ Message::Begin { .. } => {
@@ -197,6 +208,8 @@ impl Reader {
                 message @ Message::Commit { end, unix_micros } => {
                     self.router.feed(message)?;
                     self.in_transaction = false;
+                    let lag = Duration::from_micros(sent_micros.saturating_sub(unix_micros).max(0) as u64);
+                    self.linger = (lag / 4).clamp(LINGER[0], LINGER[1]);
                     self.read = Watermark { position: self.read.position.max(end), unix_micros };
                     if std::mem::take(&mut self.router.marked) {
                         self.hurry = end;
@@ -229,7 +242,7 @@ impl Reader {
         } else if self.in_transaction {
             None
         } else if self.router.outboxes[index].fold.bytes > 0 {
-            Some(if link.reached.position < self.hurry { link.sent_at } else { link.sent_at + LINGER })
+            Some(if link.reached.position < self.hurry { link.sent_at } else { link.sent_at + self.linger })
         } else {
             (link.flushed < self.read.position).then(|| link.sent_at + IDLE_PROGRESS)
         }
@@ -249,10 +262,11 @@ impl Reader {
             let Some(mut applier) = link.applier.take_if(|_| due) else { continue };
             let (fold, commit) = (std::mem::take(fold), (!self.in_transaction).then_some(self.read));
             (link.open, link.sent_at) = (self.in_transaction, now);
-            self.batches.spawn(async move {
+            let batch = async move {
                 applier.apply(fold, commit.map(|commit| commit.position)).await?;
                 Ok((index, applier, commit))
-            });
+            };
+            self.batches.spawn_on(batch, &self.workers);
         }
     }
 }

@@ -1,4 +1,8 @@
-//! The stream's one rule: send each write of the application to the row's other home. No I/O.
+//! The stream's one rule: send each write of the application from the row's owner to its other
+//! home. No I/O.
+//!
+//! A switch drains every stream before the owners change, so a write is always read while the side
+//! that took it still owns writes. Any other write got past a guard, and must not reach the owner.
 //!
 //! The tool's transactions and the guards leave notes in the log, each ahead of the changes that it
 //! speaks of, except `carry`:
@@ -48,6 +52,8 @@ struct Transaction {
 pub struct Router {
     mv: Arc<Move>,
     source: ShardId,
+    /// The side that owns writes.
+    pub writes: Side,
     pub outboxes: Vec<Outbox>,
     /// Whether a marker has come since this was last cleared.
     pub marked: bool,
@@ -59,9 +65,9 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(mv: Arc<Move>, source: ShardId, outboxes: Vec<Outbox>) -> Self {
+    pub fn new(mv: Arc<Move>, source: ShardId, writes: Side, outboxes: Vec<Outbox>) -> Self {
         let (relations, locator, transaction) = Default::default();
-        Self { mv, source, outboxes, marked: false, relations, locator, transaction, arriving: None }
+        Self { mv, source, writes, outboxes, marked: false, relations, locator, transaction, arriving: None }
     }
 
     pub fn feed(&mut self, message: Message) -> Result<()> {
@@ -176,8 +182,8 @@ impl Router {
     /// The outbox for a row with this first column, if the row moves and its target lacks this change.
     fn other_home(&mut self, table: &Table, key: Cell) -> Option<usize> {
         let key = if let Cell::Text(text) = key { Some(text) } else { None };
-        let target = self.locator.of_key(self.mv.topology(), table, Format::Text, key)?.other_than(self.source)?;
-        self.outbox(target)
+        let homes = self.locator.of_key(self.mv.topology(), table, Format::Text, key)?;
+        self.outbox(homes.target(self.writes, self.source)?)
     }
 
     fn outbox(&self, target: ShardId) -> Option<usize> {

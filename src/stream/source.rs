@@ -8,12 +8,13 @@ use super::slots::{self, FlowStage};
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::{Lsn, Session};
-use crate::placement::ShardId;
+use crate::placement::{ShardId, Side};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use tokio::runtime::{self, Handle};
 use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// The most that the folds of all links hold between transactions. Batches in flight, their arrays
 /// and large transactions take a small multiple.
@@ -29,11 +30,16 @@ pub struct Source {
     fault: watch::Sender<Option<Error>>,
     /// Ends of the log that have not been reached yet, each with the time when it was the end.
     samples: Mutex<VecDeque<Watermark>>,
-    _reader: AbortOnDropHandle<()>,
+    _stop: DropGuard,
 }
 
 impl Source {
-    pub(super) async fn open(mv: Arc<Move>, shard: ShardId, fault: watch::Sender<Option<Error>>) -> Result<Self> {
+    pub(super) async fn open(
+        mv: Arc<Move>,
+        shard: ShardId,
+        writes: Side,
+        fault: watch::Sender<Option<Error>>,
+    ) -> Result<Self> {
         let topology = mv.topology();
         let links = each(topology.neighbours(shard), async |target| {
             let (applier, (stage, start)) =
@@ -43,28 +49,34 @@ impl Source {
                 Outbox { target, start, tracking: stage != FlowStage::Streaming, fold: Fold::default() },
             ))
         });
-        let (links, mut connection, session) =
-            tokio::try_join!(links, mv.replication(shard, "stream"), mv.writer(shard, "marker"))?;
+        let (links, session) = tokio::try_join!(links, mv.writer(shard, "marker"))?;
         let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
         let starts = outboxes.iter().map(|outbox| outbox.start);
         let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
         slots::check_continuous(&mv, shard, earliest, latest).await?;
-        connection.start(&mv.slot(shard), &mv.publication(), earliest).await?;
 
         let tracking = outboxes.iter().filter(|outbox| outbox.tracking).map(|outbox| outbox.target).collect();
-        let (orders, heard) = watch::channel(Orders { limit: Lsn::MAX, eager: false, tracking });
+        let (orders, heard) = watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking });
         let (report, applied) = watch::channel(Watermark::default());
         let all_links: usize = topology.all().map(|shard| topology.neighbours(shard).len()).sum();
         let batch_bytes = (FOLD_BYTES / all_links).clamp(64 << 10, 4 << 20);
-        let reader = Reader::new(connection, Router::new(mv.clone(), shard, outboxes), links, earliest, batch_bytes);
-        let faulted = fault.clone();
-        let _reader = AbortOnDropHandle::new(tokio::spawn(async move {
-            // A task of its own, so that a panic is reported like any other failure.
-            let ended = AbortOnDropHandle::new(tokio::spawn(reader.run(heard, report))).await;
-            let Err(error) = ended.unwrap_or_else(|panic| Err(panic.into()));
-            faulted.send_modify(|first| *first = first.take().or(Some(error)));
-        }));
-        Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _reader })
+        let (stop, workers, faulted) = (CancellationToken::new(), Handle::current(), fault.clone());
+        let (stopped, router, moving) = (stop.clone(), Router::new(mv.clone(), shard, writes, outboxes), mv.clone());
+        let reading = async move {
+            let mut connection = moving.replication(shard, "stream").await?;
+            connection.start(&moving.slot(shard), &moving.publication(), earliest).await?;
+            Reader::new(connection, router, links, earliest, workers, batch_bytes).run(heard, report).await
+        };
+        let thread = tokio::task::spawn_blocking(move || {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(stopped.run_until_cancelled(reading)).transpose()
+        });
+        tokio::spawn(async move {
+            if let Err(error) = thread.await.unwrap_or_else(|panic| Err(panic.into())) {
+                faulted.send_modify(|first| *first = first.take().or(Some(error)));
+            }
+        });
+        Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _stop: stop.drop_guard() })
     }
 
     /// Waits until every target has committed all that the source had when this was called.

@@ -58,7 +58,10 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
     let values = &table.columns[key_width..];
     let updatable = !careful && !table.reference && !values.is_empty() && values.iter().all(|column| column.assignable);
     changes.deleted.iter().for_each(|key| delete.push(fold::cells(key), 1));
-    for (key, (origin, row)) in &changes.rows {
+    // Bytewise order is near enough to an index's for neighbours to share its pages.
+    let mut rows: Vec<_> = changes.rows.iter().collect();
+    rows.sort_unstable_by_key(|(key, _)| *key);
+    for (key, (origin, row)) in rows {
         let old_key = if let Origin::Key(old_key) = origin { old_key } else { key };
         let gaps = gaps(row);
         let with_gaps = fold::cells(row).chain([gaps.as_deref().unwrap_or(&GAP)]);
@@ -134,16 +137,25 @@ pub fn statement(table: &Table, shape: Shape, arrays: usize, source: &str) -> St
             key_at(width + 1),
             sql::list((0..width).map(|i| format!("{} AS c{i}", value_or_stored(i))))
         ),
-        // Text tells 1.0 from 1.00, matches NULLs, and needs no `=` of the column's type.
-        Shape::DeleteTwins => format!(
-            "DELETE FROM ONLY {name} WHERE ctid = ANY (ARRAY(
-                 SELECT place FROM (
-                     SELECT t.ctid, v.c{width}::bigint, row_number() OVER (PARTITION BY v.n)
-                     FROM ONLY {name} t JOIN {given} ON ROW({})::text = ROW({})::text
-                 ) twin(place, wanted, nth) WHERE nth <= wanted))",
-            sql::list((0..width).map(stored)),
-            sql::list((0..width).map(value))
-        ),
+        Shape::DeleteTwins => {
+            // Text tells 1.0 from 1.00, matches NULLs, and needs no `=` of the column's type.
+            let digest = |columns: String| format!("sha256(convert_to(ROW({columns})::text, 'UTF8'))::text");
+            let first = &table.columns[0];
+            let narrow = match table.key_type.filter(|_| first.not_null) {
+                Some(_) => format!("{}::{base} = ANY ($1::text[]::{base}[])", stored(0), base = first.base),
+                None => "true".to_owned(),
+            };
+            let (wanted, found) = (digest(sql::list((0..width).map(value))), digest(sql::list((0..width).map(stored))));
+            let values = [
+                ("table", &name),
+                ("given", &given),
+                ("count", &format!("v.c{width}")),
+                ("narrow", &narrow),
+                ("wanted", &wanted),
+                ("found", &found),
+            ];
+            sql::fill(include_str!("delete_twins.sql"), &values.map(|(name, value)| (name, value.as_str())))
+        }
         Shape::MarkDirty => {
             let parts = sql::list((0..arrays).map(|i| format!("v.c{i}")));
             mark_dirty(table, source, &format!("SELECT to_jsonb(ARRAY[{parts}]) FROM {given}"))

@@ -1,0 +1,198 @@
+//! Shards to move between, and the binary to move them with.
+
+mod notes;
+mod oracle;
+
+pub use notes::Notes;
+pub use oracle::Spread;
+
+use reshard::demo::server::{Server, connect};
+use reshard::demo::writers::Shards;
+use reshard::fleet::each;
+use serde_json::Value;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+use tokio::process::{Child, Command};
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+pub const SETTINGS: &str = "fsync = off\nshared_buffers = 32MB\nmax_prepared_transactions = 2\nmax_replication_slots = 20\nmax_wal_senders = 20\nmax_connections = 200";
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub struct World {
+    pub servers: Vec<Server>,
+    pub shards: Shards,
+    pub folder: tempfile::TempDir,
+}
+
+/// How a command ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub json: Value,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, phrases: &[&str]) -> Self {
+        for phrase in phrases {
+            assert!(self.stderr.contains(phrase), "`{phrase}` is not in:\n{}", self.stderr);
+        }
+        self
+    }
+}
+
+pub async fn finish(child: Child) -> Ran {
+    let output = tokio::time::timeout(PATIENCE, child.wait_with_output()).await.expect("the command ends").unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    let json = output.status.code().map_or(Value::Null, |_| serde_json::from_slice(&output.stdout).expect(&stderr));
+    Ran { code: output.status.code(), json, stderr }
+}
+
+pub fn signal(child: &Child, signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(child.id().unwrap() as i32), signal).unwrap();
+}
+
+pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition().await {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Printed, and taken from `SEED` if that is set.
+pub fn seed() -> u64 {
+    let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    println!("SEED={seed}");
+    seed
+}
+
+/// Each row as its columns joined by `|`.
+pub async fn rows(client: &Client, sql: &str) -> Result<Vec<String>, tokio_postgres::Error> {
+    let line = |message: &SimpleQueryMessage| match message {
+        SimpleQueryMessage::Row(row) => {
+            Some((0..row.len()).map(|i| row.get(i).unwrap_or("NULL")).collect::<Vec<_>>().join("|"))
+        }
+        _ => None,
+    };
+    Ok(client.simple_query(sql).await?.iter().filter_map(line).collect())
+}
+
+impl World {
+    /// A server for each shard.
+    pub async fn apart(names: &[&str]) -> Self {
+        Self::on(each(names, |_| Server::start(SETTINGS)).await.unwrap(), names).await
+    }
+
+    /// One server, with a database for each shard.
+    pub async fn together(names: &[&str]) -> Self {
+        Self::on(vec![Server::start(SETTINGS).await.unwrap()], names).await
+    }
+
+    pub async fn on(servers: Vec<Server>, names: &[&str]) -> Self {
+        let mut shards = Shards::new();
+        for (name, server) in names.iter().zip(servers.iter().cycle()) {
+            connect(&server.url("postgres"))
+                .await
+                .unwrap()
+                .batch_execute(&format!("CREATE DATABASE {name}"))
+                .await
+                .unwrap();
+            shards.insert(name.to_string(), server.url(name));
+        }
+        Self { servers, shards, folder: tempfile::tempdir().unwrap() }
+    }
+
+    /// Writes the plan: a name, these settings, and `[shards]`.
+    pub fn plan(&self, name: &str, settings: &str) {
+        let shards: String = self.shards.iter().map(|(name, url)| format!("{name} = {url:?}\n")).collect();
+        std::fs::write(
+            self.folder.path().join("plan.toml"),
+            format!("name = '{name}'\n{settings}\n[shards]\n{shards}"),
+        )
+        .unwrap();
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_reshard"));
+        command.args(arguments.split(' ')).args(["plan.toml", "--json"]).current_dir(&self.folder);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+    }
+
+    pub fn spawn(&self, arguments: &str) -> Child {
+        self.command(arguments).spawn().unwrap()
+    }
+
+    pub async fn run(&self, arguments: &str) -> Ran {
+        finish(self.spawn(arguments)).await
+    }
+
+    pub async fn ok(&self, arguments: &str) -> Value {
+        let ran = self.run(arguments).await;
+        assert_eq!((ran.code, &ran.json["ok"]), (Some(0), &Value::Bool(true)), "reshard {arguments}:\n{}", ran.stderr);
+        ran.json
+    }
+
+    /// Starts `reshard run`, and waits until it has the seat.
+    pub async fn driver(&self) -> Child {
+        let driver = self.spawn("run");
+        until("a driver runs", async || self.ok("status").await["driver_alive"] == true).await;
+        driver
+    }
+
+    pub async fn client(&self, shard: &str) -> Client {
+        connect(&self.shards[shard]).await.unwrap()
+    }
+
+    pub async fn sql(&self, shard: &str, sql: &str) -> Vec<String> {
+        rows(&self.client(shard).await, sql).await.unwrap_or_else(|error| panic!("{sql} on {shard}: {error:?}"))
+    }
+
+    /// The SQLSTATE and the message of a statement that must fail.
+    pub async fn error(&self, shard: &str, sql: &str) -> String {
+        let error = rows(&self.client(shard).await, sql).await.expect_err(sql);
+        error.as_db_error().map(|error| format!("{} {}", error.code().code(), error.message())).unwrap()
+    }
+
+    /// Waits until a query runs and gives true.
+    pub async fn until(&self, shard: &str, query: &str) {
+        let client = self.client(shard).await;
+        until(query, async || rows(&client, query).await.is_ok_and(|rows| rows == ["t"])).await;
+    }
+
+    /// Changes rows behind the back of the guards and the stream.
+    pub async fn damage(&self, shard: &str, sql: &str) {
+        self.sql(
+            shard,
+            &format!("SET reshard.driver = on; SELECT pg_logical_emit_message(true, 'reshard', 'own'); {sql}"),
+        )
+        .await;
+    }
+
+    /// A shard's schema and rows as `pg_dump` gives them.
+    pub async fn dump(&self, shard: &str, options: &[&str]) -> String {
+        let mut pg_dump = Command::new(self.servers.last().unwrap().programs().join("pg_dump"));
+        let output = pg_dump.args(options).arg(&self.shards[shard]).output().await.unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let text = String::from_utf8(output.stdout).unwrap();
+        text.lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("--") && !line.contains("restrict "))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+
+    pub async fn assert_no_streams(&self) {
+        for shard in self.shards.keys() {
+            let left = "SELECT slot_name FROM pg_replication_slots UNION ALL SELECT pubname FROM pg_publication WHERE pubname ~ '^reshard'";
+            assert_eq!(self.sql(shard, left).await, [""; 0], "on {shard}");
+        }
+    }
+}
