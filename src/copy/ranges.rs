@@ -22,6 +22,9 @@ const WORKERS: usize = 2;
 const LOCK_TIMEOUT: &str = "SET lock_timeout = '2s'";
 const ATTEMPTS: u32 = 30;
 
+/// A range that a target has, and the file that it came from.
+type Mark = (i64, Range<u32>);
+
 struct Job {
     table: Arc<Table>,
     file: File,
@@ -64,7 +67,7 @@ pub async fn copy(mv: &Arc<Move>, source: ShardId) -> Result<()> {
 
 /// The ranges that some target lacks.
 async fn plan(mv: &Move, source: ShardId, targets: &BTreeSet<ShardId>) -> Result<VecDeque<Job>> {
-    let mut marks: BTreeMap<(ShardId, String), Vec<(i64, Range<u32>)>> = BTreeMap::new();
+    let mut marks: BTreeMap<(ShardId, String), Vec<Mark>> = BTreeMap::new();
     for &target in targets {
         let query =
             "SELECT tbl, filenode, first_page, end_page FROM reshard.copied WHERE source = $1 ORDER BY first_page";

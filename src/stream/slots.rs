@@ -142,7 +142,7 @@ async fn try_slot(mv: &Move, source: ShardId, definition: &str) -> Result<Option
 }
 
 /// A bounded wait for a source's open transactions, which names them meanwhile.
-pub struct Waiting(Instant);
+pub(super) struct Waiting(Instant);
 
 impl Waiting {
     pub fn new() -> Self {
