@@ -74,6 +74,13 @@ impl Error {
         self.sqlstate.as_deref() == Some(state.code())
     }
 
+    /// A table, column or other object is not there.
+    pub fn is_undefined(&self) -> bool {
+        [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::UNDEFINED_OBJECT]
+            .iter()
+            .any(|state| self.is(state))
+    }
+
     /// A lock was not to be had in time.
     pub fn is_contention(&self) -> bool {
         self.is(&SqlState::LOCK_NOT_AVAILABLE) || self.is(&SqlState::T_R_DEADLOCK_DETECTED)

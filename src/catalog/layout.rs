@@ -1,45 +1,62 @@
-//! The tables and sequences of a move. Preflight fixes them, and the control database keeps them.
+//! The tables and sequences of a move. Preflight works them out, and the control database keeps them.
 
 use super::{Column, KeyColumn};
 use crate::pg::copy::Format;
 use crate::pg::sql;
-use crate::placement::{KeyType, ShardId, Side, Topology};
+use crate::placement::{Homes, Key, KeyType, ShardId, Side, Topology};
 use crate::plan::TableName;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub tables: Vec<Arc<Table>>,
     pub sequences: Vec<Sequence>,
     /// Tables and sequences that only new shards had when the move began. They are none of its business.
     pub strangers: BTreeSet<TableName>,
+    /// Indexes, constraints and triggers that the shards differed in when it began, and so may still.
+    pub exempt: BTreeSet<(TableName, String)>,
 }
 
 /// A leaf table whose rows move.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub name: TableName,
     pub ancestors: Vec<TableName>,
-    pub reference: bool,
-    /// The type of the shard key, which is then the first column. Reference tables have none, and
-    /// neither has any table in a move from one shard to one.
-    pub key_type: Option<KeyType>,
-    /// The columns that travel, in the order they travel in. Generated ones do not.
+    pub route: Route,
+    /// In the order they travel in: those of the shard keys, the rest of the key, and the others by
+    /// name. A generated column travels only if it is in a shard key, and is never written.
     pub columns: Vec<Column>,
-    /// The first columns, which name one row: the shard key and a unique key. With the shard key in
-    /// it, a match can never touch another flow's row. Empty where the table has no unique key.
+    /// The generated columns that do not travel.
+    pub generated: Vec<String>,
+    /// The columns of a key that is unique on every shard. Empty where there is none.
+    pub unique: Vec<String>,
+    /// The first columns, which name one row: the shard keys and that key. With the shard keys in it,
+    /// a match can never touch another flow's row. Empty where `unique` is.
     pub key: Vec<KeyColumn>,
     /// Can be copied in ranges and mended by key. Other tables are copied under one snapshot.
     pub fuzzy: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Route {
+    /// On every shard.
+    Reference,
+    /// Whole: a `home` table, or any table in a move from one shard to one.
+    Home(Homes),
+    /// By the columns at these places, under each placement.
+    Keyed { from: Vec<usize>, to: Vec<usize> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sequence {
     pub name: TableName,
     /// Before the move.
     pub increment: i64,
+    /// Feeds only reference tables, so every shard must issue the same values.
+    pub in_step: bool,
     /// `None` where each new owner simply continues.
     pub stride: Option<Stride>,
 }
@@ -49,6 +66,24 @@ pub struct Stride {
     pub increment: i64,
     /// By [`ShardId`].
     pub residues: Vec<i64>,
+    /// The old increment keeps the old shards' values apart by itself.
+    pub reversible: bool,
+}
+
+impl Route {
+    pub fn key_places(&self, side: Side) -> &[usize] {
+        match (self, side) {
+            (Self::Keyed { from: places, .. }, Side::From) | (Self::Keyed { to: places, .. }, Side::To) => places,
+            _ => &[],
+        }
+    }
+}
+
+impl Layout {
+    /// A stream has one format for all its tables.
+    pub fn stream_format(&self) -> Format {
+        if self.tables.iter().all(|table| table.format() == Format::Binary) { Format::Binary } else { Format::Text }
+    }
 }
 
 impl Table {
@@ -56,33 +91,70 @@ impl Table {
         sql::table(&self.name)
     }
 
+    /// The table that a plan names for it.
+    pub fn root(&self) -> &TableName {
+        self.ancestors.last().unwrap_or(&self.name)
+    }
+
+    pub fn is_reference(&self) -> bool {
+        self.route == Route::Reference
+    }
+
     pub fn format(&self) -> Format {
         if self.columns.iter().all(|column| column.portable) { Format::Binary } else { Format::Text }
     }
 
-    pub fn column_list(&self) -> String {
-        sql::list(self.columns.iter().map(|column| sql::ident(&column.name)))
+    /// The columns of both shard keys.
+    pub fn routing(&self) -> &[Column] {
+        let places = Side::BOTH.into_iter().flat_map(|side| self.key_places(side));
+        &self.columns[..places.max().map_or(0, |last| last + 1)]
     }
 
-    /// The table and its columns, as `COPY` and `INSERT` want them.
-    pub fn with_columns(&self) -> String {
-        format!("{} ({})", self.sql(), self.column_list())
+    /// Where the shard key of a side is among the columns.
+    pub fn key_places(&self, side: Side) -> &[usize] {
+        self.route.key_places(side)
     }
 
-    /// The rows that meet a condition, in which the table is `t`.
-    pub fn select(&self, condition: &str) -> String {
-        format!("SELECT {} FROM ONLY {} t WHERE {condition}", self.column_list(), self.sql())
-    }
-
-    /// The shard key of the row called `row`, as the functions of schema `reshard` take it.
-    pub fn shard_key(&self, row: &str) -> String {
-        match self.key_type {
-            Some(key_type) => format!("{row}.{}::{}", sql::ident(&self.columns[0].name), key_type.sql()),
-            None => "NULL::text".to_owned(),
+    /// A compound key is text: its parts joined with `:`.
+    pub fn key_type(&self, side: Side) -> KeyType {
+        match self.key_places(side) {
+            [only] => KeyType::of(&self.columns[*only].base).unwrap_or(KeyType::Text),
+            _ => KeyType::Text,
         }
     }
 
-    /// The condition that row `t` has the key whose parts, as text, are `part(0)`, `part(1)` and so on.
+    /// The text of the shard key of the row called `row`. It is NULL if any part is.
+    pub fn key_text(&self, side: Side, row: &str) -> String {
+        let parts = self
+            .key_places(side)
+            .iter()
+            .map(|&place| format!("{row}.{}::text COLLATE \"C\"", sql::ident(&self.columns[place].name)));
+        if self.key_places(side).is_empty() {
+            "NULL::text".to_owned()
+        } else {
+            format!("({})", sql::join(parts, " || ':' || "))
+        }
+    }
+
+    /// The owner of a row, given its [`Self::key_text`].
+    pub fn owner(&self, topology: &Topology, side: Side, key_text: Option<&[u8]>) -> Option<ShardId> {
+        match self.route {
+            Route::Reference => None,
+            Route::Home(homes) => Some(homes.on(side)),
+            Route::Keyed { .. } => topology.placement(side).owner(Key::from_text(self.key_type(side), key_text)?),
+        }
+    }
+
+    /// The columns that can be written.
+    pub fn stored(&self) -> impl Iterator<Item = (usize, &Column)> + Clone {
+        self.columns.iter().enumerate().filter(|(_, column)| !column.generated)
+    }
+
+    pub fn stored_list(&self) -> String {
+        Column::list(self.stored().map(|(_, column)| column))
+    }
+
+    /// The condition that row `t` has the key whose parts are `part(0)`, `part(1)` and so on.
     pub fn has_key(&self, part: impl Fn(usize) -> String) -> String {
         let equal = |(i, (key, column)): (usize, (&KeyColumn, &Column))| {
             // Only a shard key can be NULL, and then the unique key beside it finds the row.
@@ -92,30 +164,63 @@ impl Table {
         sql::join(self.key.iter().zip(&self.columns).enumerate().map(equal), " AND ")
     }
 
-    /// The first `count` columns of row `t` as a JSON array of text: the form that dirty keys take.
-    pub fn key_json(&self, count: usize) -> String {
-        let parts = self.columns[..count].iter().map(|column| format!("t.{}::text", sql::ident(&column.name)));
-        format!("to_jsonb(ARRAY[{}]::text[])", sql::list(parts))
+    /// What names row `t` as a JSON array of text: its key, or failing that its shard keys. Dirty keys take this form.
+    pub fn key_json(&self) -> String {
+        let columns = &self.columns[..self.key.len().max(self.routing().len())];
+        format!(
+            "to_jsonb(ARRAY[{}]::text[])",
+            sql::list(columns.iter().map(|column| format!("t.{}::text COLLATE \"C\"", sql::ident(&column.name))))
+        )
     }
 
-    /// Names a row for a person, given the values of its first columns.
+    /// Names a row for a person, given its [`Self::key_json`].
     pub fn label(&self, values: &[Option<String>]) -> String {
         if values.is_empty() {
             return "(no key)".to_owned();
         }
         let names = self.columns.iter().take(values.len()).map(|column| &column.name);
-        let values = values
-            .iter()
-            .map(|value| value.as_ref().map_or("NULL".to_owned(), |text| text.escape_debug().take(200).collect()));
-        format!("({})=({})", sql::list(names), sql::list(values))
+        format!("({})=({})", sql::list(names), sql::list(values.iter().map(|value| shown(value.as_deref()))))
+    }
+
+    /// Likewise, given its [`Self::key_text`].
+    pub fn key_label(&self, side: Side, key_text: Option<&str>) -> String {
+        format!(
+            "({})=({})",
+            sql::list(self.key_places(side).iter().map(|&place| &self.columns[place].name)),
+            shown(key_text)
+        )
     }
 
     /// The shards that `source` sends this table's rows to while `side` owns writes.
     pub fn targets(&self, topology: &Topology, side: Side, source: ShardId) -> BTreeSet<ShardId> {
-        match self.reference {
-            false => topology.targets(side, source),
-            true if source == topology.leader(side) => topology.followers(side).into_iter().collect(),
-            true => BTreeSet::new(),
+        match self.route {
+            Route::Keyed { .. } => topology.targets(side, source),
+            Route::Home(homes) => homes.target(side, source).into_iter().collect(),
+            Route::Reference => {
+                topology.followers(side).into_iter().filter(|_| source == topology.leader(side)).collect()
+            }
         }
     }
+
+    /// Whether rows that were copied as `other` are right as this.
+    pub fn holds_the_same(&self, other: &Self) -> bool {
+        let shape = |table: &Self| {
+            table
+                .columns
+                .iter()
+                .map(|column| (column.name.clone(), column.declared.clone(), column.generated))
+                .collect::<Vec<_>>()
+        };
+        (&self.route, &self.key, self.fuzzy, shape(self)) == (&other.route, &other.key, other.fuzzy, shape(other))
+    }
+}
+
+impl Column {
+    pub fn list<'a>(columns: impl IntoIterator<Item = &'a Self>) -> String {
+        sql::list(columns.into_iter().map(|column| sql::ident(&column.name)))
+    }
+}
+
+fn shown(value: Option<&str>) -> String {
+    value.map_or("NULL".to_owned(), |text| text.escape_debug().take(200).collect())
 }

@@ -3,19 +3,22 @@
 mod layout;
 mod locate;
 
-pub use layout::{Layout, Sequence, Stride, Table};
+pub use layout::{Layout, Route, Sequence, Stride, Table};
 pub use locate::Locator;
 
 use crate::error::Result;
 use crate::pg::{Session, sql};
 use crate::plan::TableName;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// One shard's user tables and sequences.
 pub struct Catalog {
+    /// The server's version.
+    pub major: u32,
     pub relations: BTreeMap<TableName, Relation>,
     pub sequences: BTreeMap<TableName, SequenceShape>,
+    pub foreign_keys: Vec<ForeignKey>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -49,8 +52,12 @@ pub struct Relation {
     pub fire_on_apply: Vec<String>,
     /// Has a `BEFORE UPDATE` row trigger, which may change columns that the statement does not name.
     pub rewrites_updates: bool,
-    /// Publications that publish only some of its columns.
-    pub column_lists: Vec<String>,
+    /// Its indexes, constraints and triggers, each as a kind and a name.
+    pub fittings: BTreeSet<String>,
+    /// Each with its name and its condition.
+    pub unvalidated_checks: Vec<(String, String)>,
+    /// The user's publications of its updates, each with whether it lists only some columns.
+    pub publications: Vec<(String, bool)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +68,7 @@ pub struct Column {
     pub base: String,
     pub not_null: bool,
     pub generated: bool,
+    pub is_virtual: bool,
     /// False for `GENERATED ALWAYS AS IDENTITY`, which no UPDATE may set.
     pub assignable: bool,
     pub toastable: bool,
@@ -93,18 +101,34 @@ pub struct SequenceShape {
     /// The furthest value that it and its columns allow.
     pub last: i64,
     pub cycles: bool,
+    pub cached: bool,
     pub owned: bool,
     pub tables: Vec<TableName>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ForeignKey {
+    pub name: String,
+    pub child: TableName,
+    pub parent: TableName,
+    /// A change of the parent writes the child.
+    pub cascades: bool,
+    /// The child's column, the parent's, and the operator that takes the parent's first.
+    pub columns: Vec<(String, String, String)>,
 }
 
 impl Catalog {
     /// The session must be one for reading, so that type names come with their schemas.
     pub async fn read(session: &Session) -> Result<Self> {
-        let (relations, sequences) = tokio::try_join!(
+        let (major, relations, sequences, foreign_keys) = tokio::try_join!(
+            session.json("SELECT current_setting('server_version_num')::int / 10000"),
             session.json::<Vec<Relation>>(include_str!("relations.sql")),
             session.json::<Vec<SequenceShape>>(include_str!("sequences.sql")),
+            session.json(include_str!("foreign_keys.sql")),
         )?;
         Ok(Self {
+            major,
+            foreign_keys,
             relations: relations.into_iter().map(|relation| (relation.name.clone(), relation)).collect(),
             sequences: sequences.into_iter().map(|sequence| (sequence.name.clone(), sequence)).collect(),
         })
@@ -127,12 +151,37 @@ impl Relation {
         self.uniques.iter().filter(move |unique| unique.plain && unique.immediate && unique.columns.iter().all(solid))
     }
 
-    /// Whether the change log lacks old values that the stream needs for `table`.
-    pub fn needs_widening(&self, table: &Table) -> bool {
-        let logs =
-            |unique: &Unique| table.key.iter().all(|key| unique.columns.iter().any(|column| column.name == key.name));
-        self.identity != 'f'
-            && (table.key.is_empty() || !self.uniques.iter().any(|unique| unique.is_identity && logs(unique)))
+    /// The replica identity that it needs for the stream to tell its rows apart, if its own will not do.
+    pub fn wider_identity(&self, table: &Table) -> Option<String> {
+        let suffices = |unique: &&Unique| !table.key.is_empty() && table.unique.iter().all(|name| unique.has(name));
+        let own = self.uniques.iter().find(|unique| unique.is_identity);
+        if self.identity == 'f' || own.is_some_and(|own| suffices(&own)) {
+            return None;
+        }
+        let index = self.keys().find(suffices).filter(|_| own.is_none());
+        Some(index.map_or("FULL".to_owned(), |index| format!("USING INDEX {}", sql::ident(&index.name))))
+    }
+
+    /// Whether the change log has a row's shard keys, once the identity is wide enough. If not, the
+    /// guard must note them, which costs less than logging whole rows would.
+    pub fn logs_shard_keys(&self, table: &Table) -> bool {
+        let wider = self.wider_identity(table);
+        let full = wider.as_ref().map_or(self.identity == 'f', |identity| identity == "FULL");
+        let identity = self.uniques.iter().find(|unique| {
+            wider
+                .as_ref()
+                .map_or(unique.is_identity, |wider| *wider == format!("USING INDEX {}", sql::ident(&unique.name)))
+        });
+        table
+            .routing()
+            .iter()
+            .all(|column| !column.generated && (full || identity.is_some_and(|identity| identity.has(&column.name))))
+    }
+}
+
+impl Unique {
+    pub fn has(&self, column: &str) -> bool {
+        self.columns.iter().any(|part| part.name == column)
     }
 }
 

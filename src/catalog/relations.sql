@@ -31,6 +31,7 @@ SELECT coalesce(json_agg(r), '[]') FROM (
                 'base', format_type(t.oid, -1),
                 'not_null', a.attnotnull,
                 'generated', a.attgenerated <> '',
+                'is_virtual', a.attgenerated = 'v',
                 'assignable', a.attidentity <> 'a',
                 'toastable', t.typlen = -1,
                 'exact_equality', coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = a.attcollation), true),
@@ -67,11 +68,24 @@ SELECT coalesce(json_agg(r), '[]') FROM (
               UNION ALL
               SELECT 'rule ' || quote_ident(rulename) FROM pg_rewrite
               WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS fire_on_apply,
+        ARRAY(SELECT 'index ' || x.relname FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid
+              WHERE i.indrelid = c.oid AND i.indisvalid AND NOT x.relispartition
+              UNION ALL
+              SELECT 'constraint ' || conname FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('c', 'f') AND conparentid = 0
+              UNION ALL
+              SELECT 'trigger ' || tgname FROM pg_trigger
+              WHERE tgrelid = c.oid AND NOT tgisinternal AND tgparentid = 0 AND tgname NOT LIKE 'reshard\_guard\_%') AS fittings,
+        ARRAY(SELECT json_build_array(conname, pg_get_expr(conbin, conrelid)) FROM pg_constraint
+              WHERE conrelid = c.oid AND contype = 'c' AND NOT convalidated) AS unvalidated_checks,
         -- The bits of ROW, BEFORE and UPDATE.
         EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgtype & 19 = 19) AS rewrites_updates,
         -- Column lists came with version 15, hence the detour through JSON.
-        ARRAY(SELECT p.pubname FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-              WHERE (r.prrelid = c.oid OR r.prrelid IN (SELECT pg_partition_ancestors(c.oid)))
-                AND (p.pubupdate OR p.pubdelete) AND to_jsonb(r) ->> 'prattrs' IS NOT NULL) AS column_lists
+        ARRAY(SELECT json_build_array(p.pubname, to_jsonb(r) ->> 'prattrs' IS NOT NULL)
+              FROM pg_publication p
+              LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND (r.prrelid = c.oid OR r.prrelid IN (SELECT pg_partition_ancestors(c.oid)))
+              WHERE (p.pubupdate OR p.pubdelete) AND p.pubname !~ '^reshard_[0-9a-f]{16}$'
+                AND (r.oid IS NOT NULL OR p.puballtables
+                     OR (p.pubname, c.name) IN (SELECT pubname, jsonb_build_object('schema', schemaname, 'name', tablename)
+                                                FROM pg_publication_tables WHERE pubname !~ '^reshard_[0-9a-f]{16}$'))) AS publications
     FROM user_table c
 ) r

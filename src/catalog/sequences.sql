@@ -14,7 +14,7 @@ WITH fed(sequence, tbl, attnum) AS MATERIALIZED (
 )
 SELECT coalesce(json_agg(r), '[]') FROM (
     SELECT json_build_object('schema', n.nspname, 'name', c.relname) AS name,
-           s.seqincrement AS increment, s.seqstart AS start, s.seqcycle AS cycles,
+           s.seqincrement AS increment, s.seqstart AS start, s.seqcycle AS cycles, s.seqcache > 1 AS cached,
            pg_has_role(c.relowner, 'USAGE') AS owned,
            CASE WHEN s.seqincrement > 0 THEN least(s.seqmax, feeds.largest) ELSE greatest(s.seqmin, -feeds.largest) END AS last,
            coalesce(feeds.tables, '[]') AS tables

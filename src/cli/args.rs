@@ -33,7 +33,13 @@ pub enum Command {
     /// Reshard throwaway local servers under live writes, and audit the result
     Demo,
     /// Find everything that would stop the move; changes nothing
-    Check(PlanFile),
+    Check {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Print each grant, statement and lock that the move needs
+        #[arg(long)]
+        sql: bool,
+    },
     /// Start or resume the move as far as `verified`, then keep streaming and obey the other commands
     Run {
         #[command(flatten)]

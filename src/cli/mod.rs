@@ -45,7 +45,7 @@ pub async fn main() -> ExitCode {
 async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     let (plan, wish) = match cli.command {
         Command::Demo => return crate::demo::run().await.and_then(report::demo),
-        Command::Check(ref plan) => return inspect::check(&open(plan, bar)?.0).await,
+        Command::Check { ref plan, sql } => return inspect::check(&open(plan, bar)?.0, sql).await,
         Command::Run { ref plan, dry_run: true, .. } => return inspect::dry_run(&open(plan, bar)?.0).await,
         Command::Status { ref plan, watch } => return status::show(&open(plan, bar)?.0, &plan.path, watch).await,
         Command::Run { ref plan, until, .. } => (plan, until.map_or(Wish::Run, Wish::Reach)),
@@ -76,8 +76,12 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
 fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<()>)> {
     let path = file.path.display().to_string();
     let mut text = String::new();
+    let unreadable = |error: io::Error| match error.kind() {
+        io::ErrorKind::InvalidData => Error::usage("a plan must be saved as UTF-8"),
+        _ => Error::usage(error.to_string()),
+    };
     let read = std::fs::File::open(&file.path).and_then(|file| file.take(MAX_PLAN_BYTES + 1).read_to_string(&mut text));
-    if read.map_err(|error| Error::usage(error.to_string())).context(&path)? as u64 > MAX_PLAN_BYTES {
+    if read.map_err(unreadable).context(&path)? as u64 > MAX_PLAN_BYTES {
         return Err(Error::usage(format!("{path}: a plan is at most {} MiB", MAX_PLAN_BYTES >> 20)));
     }
     let fleet = Fleet::new(Plan::parse(&text, &path, &|name| std::env::var(name).ok())?)?;

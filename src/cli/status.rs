@@ -5,7 +5,7 @@ use super::report::{Output, next_command, size};
 use crate::error::Result;
 use crate::fleet::{Fleet, Reading, slot_name};
 use crate::pg::sql;
-use crate::state::{Phase, Record, Stage, Store};
+use crate::state::{Phase, Record, Stage, Store, Upkeep};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -36,7 +36,7 @@ struct Status {
 pub async fn show(fleet: &Fleet, plan: &Path, watch: bool) -> Result<Output> {
     let store = Store::connect(&fleet.plan).await?;
     loop {
-        let status = read(fleet, store.load().await?, plan).await;
+        let status = read(&fleet.afresh(), store.load().await?, plan).await;
         let output = Output { text: status.text(), fields: serde_json::json!(status) };
         let clear = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
         if !watch || status.next.is_none() || writeln!(io::stdout(), "{clear}{}\n", output.text).is_err() {
@@ -86,9 +86,12 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
         driver_seen_at: Some(record.driver_seen_at),
         lag_seconds: state.streams().then(|| record.progress.lag_seconds.unwrap_or(0.0) + unattended),
         progress: alive.then_some(Reading { lag_seconds: None, ..record.progress }),
-        verified_at: state.verification.as_ref().map(|verification| verification.at),
+        verified_at: state.verified_at,
         rollback_available: state.stage == Stage::ReadsSwitched
-            || state.stage == Stage::WritesSwitched && state.verification.is_some() && !record.needs_person,
+            || state.stage == Stage::WritesSwitched
+                && state.verified_at.is_some()
+                && state.upkeep == Upkeep::Done
+                && !record.needs_person,
         blocked_reason: half_done.filter(|_| !alive).map(str::to_owned).or(record.blocked_reason),
         ..status
     }

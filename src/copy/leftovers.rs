@@ -1,45 +1,75 @@
-//! Deleting the second copy of each moved row, at the end of a move. No trigger or cascade fires.
+//! Deleting copies, a range of pages at a time. No trigger or cascade fires.
 
-use super::owner;
-use crate::catalog;
+use super::{entries, in_flow, owner};
+use crate::catalog::{self, Table};
 use crate::error::Result;
-use crate::fleet::Move;
-use crate::pg::sql;
+use crate::fleet::{Move, each};
+use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
+use crate::schema::known;
+use crate::stream::stages::{self, Stages, TableStage};
 use tokio_postgres::error::SqlState;
 
 /// On a shard that stays in service: deletes the rows that only the other side than `keeper` puts here.
 pub async fn delete(mv: &Move, shard: ShardId, keeper: Side) -> Result<()> {
-    if mv.topology().targets(keeper.other(), shard).is_empty() {
-        return Ok(());
-    }
     let (session, me) = (mv.writer(shard, "cleanup").await?, mv.literal(shard));
-    for table in mv.layout.tables.iter().filter(|table| !table.reference) {
-        let leftover = format!("{} <> {me} AND {} = {me}", owner(table, keeper), owner(table, keeper.other()));
-        // Nothing writes these rows any more, so only a rewrite of the table can move one.
-        let mut cleaned = None;
-        loop {
-            let file = match catalog::files(&session, [&table.name]).await {
-                Err(error) if error.is(&SqlState::UNDEFINED_TABLE) => break,
-                files => files?[0],
-            };
-            if cleaned.replace(file.node) == Some(file.node) {
-                break;
-            }
-            mv.progress.update(|reading| reading.total += file.bytes_in(&(0..file.pages)));
-            for pages in mv.throttle(shard).ranges(file, 0..file.pages) {
-                let bytes = file.bytes_in(&pages);
-                let delete =
-                    format!("DELETE FROM ONLY {} t WHERE {} AND {leftover}", table.sql(), catalog::in_pages(&pages));
-                let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
-                let (rows, ()) = tokio::join!(session.text(&counted), mv.throttle(shard).take(bytes));
-                let rows: u64 = rows?.parse().unwrap_or_default();
-                mv.progress
-                    .update(|reading| (reading.rows, reading.done) = (reading.rows + rows, reading.done + bytes));
+    for table in &mv.layout.tables {
+        if !table.is_reference() && !table.targets(mv.topology(), keeper.other(), shard).is_empty() {
+            let leftover =
+                format!("{} <> {me} AND {} = {me}", owner(mv, table, keeper), owner(mv, table, keeper.other()));
+            match delete_where(mv, shard, &session, table, &leftover).await {
+                Err(error) if error.is(&SqlState::UNDEFINED_TABLE) => tracing::warn!("{error}, so it has no leftovers"),
+                deleted => deleted?,
             }
         }
     }
     Ok(())
+}
+
+/// Empties the stale tables of a source's flows, ready to be copied again.
+pub async fn reset(mv: &Move, side: Side, source: ShardId) -> Result<()> {
+    let on_target = async |target| {
+        for index in Stages::read(mv, source, target).await?.at(TableStage::Stale) {
+            let (table, session) = (&*mv.layout.tables[index], mv.writer(target, "cleanup").await?);
+            tracing::info!("copying table {} from {} to {} anew", table.name, mv.name(source), mv.name(target));
+            delete_where(mv, target, &session, table, &in_flow(mv, table, side, source, target)).await?;
+            let entries = entries(mv, source, table);
+            let forget =
+                format!("DELETE FROM reshard.copied WHERE {entries}; DELETE FROM reshard.dirty WHERE {entries}");
+            mv.run(
+                target,
+                &format!(
+                    "{forget}; {}; {}",
+                    known::doubt([table]),
+                    stages::set(mv, source, [table], TableStage::Copying)
+                ),
+            )
+            .await?;
+        }
+        Ok(())
+    };
+    each(mv.topology().targets(side, source), on_target).await.map(drop)
+}
+
+/// For rows that nothing writes any more, so that only a rewrite of the table can move one.
+async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Table, condition: &str) -> Result<()> {
+    let mut cleaned = None;
+    loop {
+        let file = catalog::files(session, [&table.name]).await?[0];
+        if cleaned.replace(file.node) == Some(file.node) {
+            return Ok(());
+        }
+        mv.progress.update(|reading| reading.total += file.bytes_in(&(0..file.pages)));
+        for pages in mv.throttle(shard).ranges(file, 0..file.pages) {
+            let bytes = file.bytes_in(&pages);
+            let delete =
+                format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", table.sql(), catalog::in_pages(&pages));
+            let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
+            let (rows, ()) = tokio::join!(session.text(&counted), mv.throttle(shard).take(bytes));
+            let rows: u64 = rows?.parse().unwrap_or_default();
+            mv.progress.update(|reading| (reading.rows, reading.done) = (reading.rows + rows, reading.done + bytes));
+        }
+    }
 }
 
 /// On a new shard: empties every table that was copied.

@@ -9,8 +9,9 @@ use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
 use crate::stream::Streams;
-use crate::stream::slots::{self, FlowStage, Snapshot};
-use std::collections::BTreeSet;
+use crate::stream::slots::Snapshot;
+use crate::stream::stages::{Stages, TableStage};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Keys in one statement.
 const CHUNK_KEYS: u64 = 10_000;
@@ -18,7 +19,7 @@ const CHUNK_KEYS: u64 = 10_000;
 const ROUND_KEYS: u64 = 200_000;
 
 /// Deletes the dirty rows from the targets of `source`, which leaves no row there twice.
-pub async fn purge(mv: &Move, streams: &Streams, source: ShardId) -> Result<()> {
+pub async fn purge(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> Result<()> {
     streams.source(source).catch_up().await?;
     let on_target = async |target| {
         let dirty = Dirty::read(mv, source, target).await?;
@@ -27,20 +28,28 @@ pub async fn purge(mv: &Move, streams: &Streams, source: ShardId) -> Result<()> 
         }
         let session = mv.writer(target, "mend").await?;
         for table in dirty.keyed {
-            session.batch(&mv.work(&purge_statement(mv, source, table))).await?;
+            session.batch(&mv.work(&purge_statement(mv, side, source, target, table))).await?;
         }
         Ok(())
     };
-    each(mv.topology().targets(Side::From, source), on_target).await.map(drop)
+    each(mv.topology().targets(side, source), on_target).await.map(drop)
 }
 
-fn purge_statement(mv: &Move, source: ShardId, table: &Table) -> String {
+/// The condition that row `t` has the dirty key `d.key`.
+fn has_dirty_key(table: &Table) -> String {
+    table.has_key(|part| format!("d.key ->> {part}"))
+}
+
+/// Confined to the flow, so that no key, whatever its origin, can take a row from its owner. The `CASE`
+/// keeps that test, which is slow, for the rows that match.
+fn purge_statement(mv: &Move, side: Side, source: ShardId, target: ShardId, table: &Table) -> String {
     format!(
         "WITH d AS (UPDATE reshard.dirty SET purged = true WHERE {} AND NOT purged AND key <> '[]' RETURNING key)
-         DELETE FROM ONLY {} t USING d WHERE {}",
+         DELETE FROM ONLY {} t USING d WHERE {} AND CASE WHEN d.key IS NOT NULL THEN {} END",
         entries(mv, source, table),
         table.sql(),
-        table.has_key(|part| format!("d.key ->> {part}"))
+        has_dirty_key(table),
+        in_flow(mv, table, side, source, target)
     )
 }
 
@@ -48,13 +57,10 @@ fn purge_statement(mv: &Move, source: ShardId, table: &Table) -> String {
 pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> Result<()> {
     let mut keys_before = u64::MAX;
     loop {
-        let (mut targets, mut all_tracking) = (Vec::new(), true);
+        let mut targets = Vec::new();
         for target in mv.topology().targets(side, source) {
-            let tracking = slots::flow(mv, source, target).await?.0 != FlowStage::Streaming;
-            if tracking || !Dirty::read(mv, source, target).await?.is_empty() {
-                targets.push(target);
-                all_tracking &= tracking;
-            }
+            let dirty = Dirty::read(mv, source, target).await?;
+            targets.extend((dirty.keys > 0 || !dirty.mending.is_empty()).then_some(target));
         }
         if targets.is_empty() {
             return Ok(());
@@ -64,8 +70,8 @@ pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> 
             tokio::try_join!(each(&targets, |&target| mv.writer(target, "mend")), streams.hold(&shards))?;
         let dirty = each(&targets, |&target| Dirty::read(mv, source, target)).await?;
         let keys: u64 = dirty.iter().map(|dirty| dirty.keys).sum();
-        // A target that is streaming cannot be left without its dirty rows between rounds.
-        let last = keys <= ROUND_KEYS || keys >= keys_before || !all_tracking;
+        // A table that is streaming cannot be left without its dirty rows between rounds.
+        let last = keys <= ROUND_KEYS || keys >= keys_before || dirty.iter().any(|dirty| dirty.streaming);
         keys_before = keys;
         let flows: Vec<_> = targets
             .iter()
@@ -76,7 +82,9 @@ pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> 
         round(mv, side, source, &snapshots[0], &flows, last)
             .await
             .context(format_args!("mending rows from shard {}", mv.name(source)))?;
-        hold.release(if last { &targets } else { &[] });
+        hold.release(
+            &flows.into_iter().filter(|_| last).map(|flow| (flow.target, flow.dirty.mending)).collect::<Vec<_>>(),
+        );
     }
 }
 
@@ -97,7 +105,8 @@ async fn round(
     let pump = |table| Pump { mv, side, source, from: &snapshot.session, table };
     // Every stale row goes before any fresh one comes, since a unique value may have passed between them.
     each(flows, async |flow| {
-        let purges = sql::join(flow.dirty.keyed.iter().map(|table| purge_statement(mv, source, table)), ";");
+        let purges =
+            sql::join(flow.dirty.keyed.iter().map(|table| purge_statement(mv, side, source, flow.target, table)), ";");
         flow.session.batch(&format!("{}; {purges}", mv.begin())).await
     })
     .await?;
@@ -113,7 +122,7 @@ async fn round(
             session.batch(&format!("{rows}; DELETE FROM reshard.dirty WHERE {}", entries(mv, source, table))).await
         })
         .await?;
-        pump(table).run("true", &table.with_columns(), &whole).await?;
+        pump(table).run("true", None, &whole).await?;
     }
 
     let mut allowance = if last { u64::MAX } else { ROUND_KEYS };
@@ -128,16 +137,12 @@ async fn round(
                 ];
                 let taken = flow.session.texts(&sql::fill(include_str!("take_dirty.sql"), &values)).await?;
                 let [Some(keys), Some(digest)] = &taken[..] else { break };
-                let keys = format!(
-                    "FROM jsonb_array_elements({}) d(key) WHERE {}",
-                    sql::literal(keys),
-                    table.has_key(|part| format!("d.key ->> {part}"))
-                );
+                let keys =
+                    format!("FROM jsonb_array_elements({}) d(key) WHERE {}", sql::literal(keys), has_dirty_key(table));
                 // Two spellings of one key, such as 1.0 and 1.00, may fall into different chunks.
-                flow.session.batch(&format!("DELETE FROM ONLY {} t WHERE EXISTS (SELECT {keys})", table.sql())).await?;
-                pump(table)
-                    .run(&format!("EXISTS (SELECT {keys})"), &table.with_columns(), &[(flow.target, flow.session)])
-                    .await?;
+                let ours = in_flow(mv, table, side, source, flow.target);
+                flow.session.batch(&format!("DELETE FROM ONLY {} t WHERE EXISTS (SELECT {keys} AND CASE WHEN d.key IS NOT NULL THEN {ours} END)", table.sql())).await?;
+                pump(table).run(&format!("EXISTS (SELECT {keys})"), None, &[(flow.target, flow.session)]).await?;
                 (after, allowance) = (digest.clone(), allowance.saturating_sub(CHUNK_KEYS));
             }
         }
@@ -147,34 +152,41 @@ async fn round(
     if last {
         let (position, source) = (snapshot.position, mv.literal(source));
         commit = format!(
-            "UPDATE reshard.flow SET stage = 'streaming', position = '{position}' WHERE source = {source}; {commit}"
+            "DELETE FROM reshard.unsettled WHERE source = {source} AND stage = 'mending';
+             UPDATE reshard.flow SET position = '{position}' WHERE source = {source}; {commit}"
         );
     }
     each(flows, |flow| flow.session.batch(&commit)).await.map(drop)
 }
 
-/// What a target holds as dirty for one source.
+/// What a target has to mend for one source. Stale tables, and those still being copied, are left out.
 struct Dirty<'a> {
+    mending: BTreeSet<usize>,
     keyed: Vec<&'a Table>,
     /// By their names in SQL.
     whole: BTreeSet<String>,
     keys: u64,
+    /// Some keys are of tables that stream, as in a repair.
+    streaming: bool,
 }
 
 impl<'a> Dirty<'a> {
     async fn read(mv: &'a Move, source: ShardId, target: ShardId) -> Result<Self> {
-        let query = "SELECT tbl, key = '[]', count(*) FROM reshard.dirty WHERE source = $1 GROUP BY 1, 2";
-        let (mut whole, mut keyed, mut keys) = (BTreeSet::new(), BTreeSet::<String>::new(), 0);
+        let query = "SELECT tbl, key = '[]', u.stage IS NULL, count(*) FROM reshard.dirty LEFT JOIN reshard.unsettled u USING (source, tbl)
+                     WHERE source = $1 AND coalesce(u.stage, 'mending') = 'mending' GROUP BY 1, 2, 3";
+        let mending = Stages::read(mv, source, target).await?.at(TableStage::Mending);
+        let mut dirty = Self { mending, keyed: Vec::new(), whole: BTreeSet::new(), keys: 0, streaming: false };
+        let tables: BTreeMap<_, _> = mv.layout.tables.iter().map(|table| (table.sql(), &**table)).collect();
         for row in mv.session(target).query(query, &[&mv.name(source)]).await? {
-            if row.get(1) { &mut whole } else { &mut keyed }.insert(row.get(0));
-            keys += row.get::<_, i64>(2) as u64;
+            let Some((name, &table)) = tables.get_key_value(row.get::<_, &str>(0)) else { continue };
+            if row.get(1) {
+                dirty.whole.insert(name.clone());
+            } else {
+                dirty.keyed.push(table);
+            }
+            dirty.streaming |= row.get::<_, bool>(2);
+            dirty.keys += row.get::<_, i64>(3) as u64;
         }
-        let keyed =
-            mv.layout.tables.iter().map(|table| &**table).filter(|table| keyed.contains(&table.sql())).collect();
-        Ok(Self { keyed, whole, keys })
-    }
-
-    fn is_empty(&self) -> bool {
-        self.keys == 0
+        Ok(dirty)
     }
 }

@@ -17,22 +17,26 @@ pub mod mend;
 mod pump;
 pub mod ranges;
 
-use crate::catalog::Table;
+use crate::catalog::{Route, Table};
 use crate::fleet::Move;
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 
 /// The condition for the rows, called `t`, that `source` sends to `target` while `side` owns writes.
 fn in_flow(mv: &Move, table: &Table, side: Side, source: ShardId, target: ShardId) -> String {
-    if table.reference {
+    if table.is_reference() {
         return "true".to_owned();
     }
-    let owner = |side: Side, shard| format!("{} = {}", owner(table, side), mv.literal(shard));
+    let owner = |side: Side, shard| format!("{} = {}", owner(mv, table, side), mv.literal(shard));
     format!("{} AND {}", owner(side, source), owner(side.other(), target))
 }
 
-fn owner(table: &Table, side: Side) -> String {
-    format!("reshard.owner('{side}', {})", table.shard_key("t"))
+/// The name of the shard that a side gives row `t` to.
+fn owner(mv: &Move, table: &Table, side: Side) -> String {
+    match table.route {
+        Route::Home(homes) => mv.literal(homes.on(side)),
+        _ => format!("reshard.owner('{side}', {key}, {key})", key = table.key_text(side, "t")),
+    }
 }
 
 /// The condition for one flow's entries for a table, in `reshard.copied` or `reshard.dirty`.

@@ -1,6 +1,6 @@
 //! Reading rows from a source and loading each into its target.
 
-use crate::catalog::{Locator, Table};
+use crate::catalog::{Column, Locator, Table};
 use crate::error::Result;
 use crate::fleet::{Move, each};
 use crate::pg::Session;
@@ -17,20 +17,37 @@ pub struct Pump<'a> {
 }
 
 impl Pump<'_> {
-    /// Copies the rows that meet a condition into `into` on their targets. Rows for other shards are dropped.
-    pub async fn run(&self, condition: &str, into: &str, targets: &[(ShardId, &Session)]) -> Result<()> {
+    /// Copies the rows, called `t`, that meet a condition. Rows for other shards than `targets` are
+    /// dropped. They go into the table itself, or into a `stage` that has all its travelling columns.
+    pub async fn run(&self, condition: &str, stage: Option<&str>, targets: &[(ShardId, &Session)]) -> Result<()> {
         let Self { mv, side, source, from, table } = *self;
         let format = table.format();
-        let select = table.select(condition);
-        let writers = each(targets, |(_, session)| Writer::open(session, into, format));
+        // A generated shard key is read to route the row, and cut off before it is written.
+        let cut = if stage.is_none() && table.routing().iter().any(|column| column.generated) {
+            table.routing()
+        } else {
+            &[]
+        };
+        let written = table.columns.iter().filter(|column| stage.is_some() || !column.generated);
+        let select = format!(
+            "SELECT {} FROM ONLY {} t WHERE {condition}",
+            Column::list(cut.iter().chain(written.clone())),
+            table.sql()
+        );
+        let into = format!("{} ({})", stage.unwrap_or(&table.sql()), Column::list(written));
+        let writers = each(targets, |(_, session)| Writer::open(session, &into, format));
         let (mut reader, mut writers) = tokio::try_join!(Reader::open(from, &select, format), writers)?;
-        let (mut locator, mut meter) = (Locator::default(), mv.meter(source));
-        while let Some(row) = reader.next().await? {
+        let (mut locator, mut meter) = (Locator::new(format), mv.meter(source));
+        while let Some(mut row) = reader.next().await? {
             let mut receivers = 0..writers.len();
-            if !table.reference {
-                let homes = locator.of_row(mv.topology(), table, format, format.fields(&row)?)?;
-                let target = homes.and_then(|homes| homes.target(side, source));
+            if !table.is_reference() {
+                let target = locator
+                    .of_row(mv.topology(), table, format.fields(&row)?)?
+                    .and_then(|homes| homes.target(side, source));
                 receivers = targets.iter().position(|(shard, _)| Some(*shard) == target).map_or(0..0, |at| at..at + 1);
+            }
+            if !cut.is_empty() {
+                row = format.without_first(&row, cut.len())?.into();
             }
             for writer in &mut writers[receivers] {
                 if writer.push(&row) {

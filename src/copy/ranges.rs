@@ -3,13 +3,14 @@
 
 use super::pump::Pump;
 use super::{entries, in_flow};
-use crate::catalog::{self, File, Table};
+use crate::catalog::{self, Column, File, Table};
 use crate::error::{Context, Result};
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
 use crate::stream::mark_dirty;
-use crate::stream::slots::{self, FlowStage};
+use crate::stream::slots;
+use crate::stream::stages::{Stages, TableStage};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,7 @@ const WORKERS: usize = 2;
 /// no server sees the deadlock.
 const LOCK_TIMEOUT: &str = "SET lock_timeout = '2s'";
 const ATTEMPTS: u32 = 30;
+const STAGE: &str = "reshard_stage";
 
 /// A range that a target has, and the file that it came from.
 type Mark = (i64, Range<u32>);
@@ -32,43 +34,53 @@ struct Job {
     targets: Vec<ShardId>,
 }
 
-/// Copies all that `source` has not yet, and marks its flows as ready to mend.
-pub async fn copy(mv: &Arc<Move>, source: ShardId) -> Result<()> {
-    let mut targets = BTreeSet::new();
-    for target in mv.topology().targets(Side::From, source) {
-        targets.extend((slots::flow(mv, source, target).await?.0 == FlowStage::Copying).then_some(target));
+/// By target, the tables whose ranges are still to come.
+type Wanted = BTreeMap<ShardId, BTreeSet<usize>>;
+
+/// Copies all that `source` has not yet while `side` owns writes, and marks those tables as ready to mend.
+pub async fn copy(mv: &Arc<Move>, side: Side, source: ShardId) -> Result<()> {
+    let mut wanted = Wanted::new();
+    for target in mv.topology().targets(side, source) {
+        wanted.insert(target, Stages::read(mv, source, target).await?.at(TableStage::Copying));
     }
-    // Pages added after the slot was made hold only dirty rows, so one pass is enough unless a table is rewritten.
-    let mut again = !targets.is_empty();
+    wanted.retain(|_, tables| !tables.is_empty());
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    slots::outlast_older_transactions(mv, source).await?;
+    // Pages added from here on hold only dirty rows, so one pass is enough unless a table is rewritten.
+    let mut again = true;
     while again {
-        let jobs = plan(mv, source, &targets).await?;
+        let jobs = plan(mv, side, source, &wanted).await?;
         let mut workers = JoinSet::new();
         let (count, jobs) = (jobs.len(), Arc::new(Mutex::new(jobs)));
         for _ in 0..WORKERS.min(count) {
-            workers.spawn(work(mv.clone(), source, jobs.clone()));
+            workers.spawn(work(mv.clone(), side, source, jobs.clone()));
         }
         again = false;
         while let Some(rewritten) = workers.join_next().await {
             again |= rewritten??;
         }
     }
-    let finish = async |target| {
+    let finish = async |(target, tables): (ShardId, BTreeSet<usize>)| {
         let name = mv.literal(source);
-        let whole = mv
-            .layout
-            .tables
-            .iter()
-            .filter(|table| !table.fuzzy && table.targets(mv.topology(), Side::From, source).contains(&target));
+        let whole = tables.into_iter().map(|index| &mv.layout.tables[index]).filter(|table| !table.fuzzy);
         let whole = sql::join(whole.map(|table| mark_dirty(table, &name, "SELECT '[]'::jsonb")), ";");
-        mv.run(target, &format!("{whole}; UPDATE reshard.flow SET stage = 'mending' WHERE source = {name}")).await
+        mv.run(
+            target,
+            &format!(
+                "{whole}; UPDATE reshard.unsettled SET stage = 'mending' WHERE source = {name} AND stage = 'copying'"
+            ),
+        )
+        .await
     };
-    each(targets, finish).await.map(drop)
+    each(wanted, finish).await.map(drop)
 }
 
 /// The ranges that some target lacks.
-async fn plan(mv: &Move, source: ShardId, targets: &BTreeSet<ShardId>) -> Result<VecDeque<Job>> {
+async fn plan(mv: &Move, side: Side, source: ShardId, wanted: &Wanted) -> Result<VecDeque<Job>> {
     let mut marks: BTreeMap<(ShardId, String), Vec<Mark>> = BTreeMap::new();
-    for &target in targets {
+    for &target in wanted.keys() {
         let query =
             "SELECT tbl, filenode, first_page, end_page FROM reshard.copied WHERE source = $1 ORDER BY first_page";
         for row in mv.session(target).query(query, &[&mv.name(source)]).await? {
@@ -78,12 +90,12 @@ async fn plan(mv: &Move, source: ShardId, targets: &BTreeSet<ShardId>) -> Result
                 .push((row.get(1), row.get::<_, i64>(2) as u32..row.get::<_, i64>(3) as u32));
         }
     }
-    let tables: Vec<_> = mv.layout.tables.iter().filter(|table| table.fuzzy).collect();
-    let files = catalog::files(mv.session(source), tables.iter().map(|table| &table.name)).await?;
+    let tables: Vec<_> = mv.layout.tables.iter().enumerate().filter(|(_, table)| table.fuzzy).collect();
+    let files = catalog::files(mv.session(source), tables.iter().map(|(_, table)| &table.name)).await?;
     let (mut jobs, mut done_bytes) = (VecDeque::new(), 0);
-    for (table, file) in tables.into_iter().zip(files) {
+    for ((index, table), file) in tables.into_iter().zip(files) {
         let mut done = BTreeMap::new();
-        for &target in table.targets(mv.topology(), Side::From, source).intersection(targets) {
+        for (&target, _) in wanted.iter().filter(|(_, tables)| tables.contains(&index)) {
             let mut marks = marks.remove(&(target, table.sql())).unwrap_or_default();
             if marks.iter().any(|(node, _)| *node != file.node) {
                 tracing::warn!(
@@ -91,11 +103,8 @@ async fn plan(mv: &Move, source: ShardId, targets: &BTreeSet<ShardId>) -> Result
                     mv.name(source),
                     table.name
                 );
-                let rows = format!(
-                    "DELETE FROM ONLY {} t WHERE {}",
-                    table.sql(),
-                    in_flow(mv, table, Side::From, source, target)
-                );
+                let rows =
+                    format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(mv, table, side, source, target));
                 mv.run(target, &format!("{rows}; DELETE FROM reshard.copied WHERE {}", entries(mv, source, table)))
                     .await?;
                 marks.clear();
@@ -136,7 +145,7 @@ struct Sessions {
 }
 
 /// Says whether it met a table that was rewritten.
-async fn work(mv: Arc<Move>, source: ShardId, jobs: Arc<Mutex<VecDeque<Job>>>) -> Result<bool> {
+async fn work(mv: Arc<Move>, side: Side, source: ShardId, jobs: Arc<Mutex<VecDeque<Job>>>) -> Result<bool> {
     let (mut sessions, mut rewritten) = (None, false);
     // The table in which a second copy of a row has met a unique index.
     let mut colliding = None;
@@ -144,10 +153,10 @@ async fn work(mv: Arc<Move>, source: ShardId, jobs: Arc<Mutex<VecDeque<Job>>>) -
         for attempt in 1.. {
             let current = match sessions.take() {
                 Some(sessions) => sessions,
-                None => connect(&mv, source).await?,
+                None => connect(&mv, side, source).await?,
             };
             let staged = colliding.as_ref() == Some(&job.table.name);
-            match load(&mv, source, &current, &job, staged).await {
+            match load(&mv, side, source, &current, &job, staged).await {
                 // Closing the sessions rolls back every target, wherever its COPY stood.
                 Err(error) if attempt < ATTEMPTS && (error.is_contention() || error.is_collision() && !staged) => {
                     colliding = Some(job.table.name.clone());
@@ -169,8 +178,8 @@ async fn work(mv: Arc<Move>, source: ShardId, jobs: Arc<Mutex<VecDeque<Job>>>) -
     Ok(rewritten)
 }
 
-async fn connect(mv: &Move, source: ShardId) -> Result<Sessions> {
-    let to = each(mv.topology().targets(Side::From, source), async |target| {
+async fn connect(mv: &Move, side: Side, source: ShardId) -> Result<Sessions> {
+    let to = each(mv.topology().targets(side, source), async |target| {
         let session = mv.writer(target, "copy").await?;
         session.batch(LOCK_TIMEOUT).await?;
         Ok((target, session))
@@ -180,7 +189,7 @@ async fn connect(mv: &Move, source: ShardId) -> Result<Sessions> {
 }
 
 /// Writes a range and its marks, and leaves the transactions open. False if the table was rewritten.
-async fn load(mv: &Move, source: ShardId, sessions: &Sessions, job: &Job, staged: bool) -> Result<bool> {
+async fn load(mv: &Move, side: Side, source: ShardId, sessions: &Sessions, job: &Job, staged: bool) -> Result<bool> {
     let Job { table, file, pages, .. } = job;
     let (name, source_name) = (table.sql(), mv.literal(source));
     let targets: Vec<_> = job.targets.iter().map(|target| (*target, &sessions.to[target])).collect();
@@ -193,7 +202,10 @@ async fn load(mv: &Move, source: ShardId, sessions: &Sessions, job: &Job, staged
         file.node
     );
     if staged {
-        begin += &format!("; CREATE TEMP TABLE reshard_stage ON COMMIT DROP AS {} WITH NO DATA", table.select("true"));
+        begin += &format!(
+            "; CREATE TEMP TABLE {STAGE} ON COMMIT DROP AS SELECT {} FROM {name} WITH NO DATA",
+            Column::list(&table.columns)
+        );
     }
     // The lock comes before COPY takes its snapshot: to an older one, a rewritten table looks empty.
     let lock =
@@ -202,17 +214,17 @@ async fn load(mv: &Move, source: ShardId, sessions: &Sessions, job: &Job, staged
     if node != file.node.to_string() {
         return Ok(false);
     }
-    let into = if staged { "pg_temp.reshard_stage".to_owned() } else { table.with_columns() };
-    Pump { mv, side: Side::From, source, from: &sessions.from, table }
-        .run(&catalog::in_pages(pages), &into, &targets)
+    let stage = format!("pg_temp.{STAGE}");
+    Pump { mv, side, source, from: &sessions.from, table }
+        .run(&catalog::in_pages(pages), staged.then_some(&stage), &targets)
         .await?;
     if staged {
         // A row that is passed over becomes dirty, so the mend either places it or names the conflict.
-        let key = table.key_json(table.key.len());
+        let (key, columns) = (table.key_json(), table.stored_list());
         let insert = format!(
-            "WITH placed AS (INSERT INTO {name} AS t ({}) OVERRIDING SYSTEM VALUE TABLE {into} ON CONFLICT DO NOTHING RETURNING {key}) {}",
-            table.column_list(),
-            mark_dirty(table, &source_name, &format!("SELECT {key} FROM {into} t EXCEPT TABLE placed"))
+            "WITH placed AS (INSERT INTO {name} AS t ({columns}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM {stage}
+                             ON CONFLICT DO NOTHING RETURNING {key}) {}",
+            mark_dirty(table, &source_name, &format!("SELECT {key} FROM {stage} t EXCEPT TABLE placed"))
         );
         each(&targets, |(_, session)| session.batch(&insert)).await?;
     }

@@ -5,10 +5,10 @@ use crate::fleet::{GATE_LOCK, LOCK_CLASS, Move, each};
 use crate::pg::Session;
 use crate::placement::ShardId;
 use crate::schema::gate::{self, Mode};
+use crate::schema::known::{self, Standing};
 use crate::schema::sequences;
 use crate::state::State;
 use crate::stream::Streams;
-use crate::verify::signature;
 use futures_util::future::join_all;
 use std::time::{Duration, Instant};
 use tokio::time::timeout;
@@ -44,7 +44,7 @@ impl Fence {
         let sessions = each(mv.topology().all(), async |shard| {
             let session = mv.writer(shard, "switch").await?;
             // The first run of each statement in a session is the slow one.
-            session.batch(&mv.work(&signature::query(mv))).await?;
+            session.batch(&mv.work(&known::standing_query(mv))).await?;
             Ok(session)
         });
         let sessions = sessions.await?;
@@ -87,16 +87,19 @@ impl Fence {
 
         let (writes, topology) = (state.writes(), mv.topology());
         let sources = topology.sources(writes);
-        let ((), furthest) = tokio::try_join!(streams.catch_up(&sources), sequences::furthest(mv, writes))?;
+        let ((), furthest) =
+            tokio::try_join!(streams.catch_up(&sources), sequences::furthest(mv, &mv.layout.sequences, writes))?;
 
-        let signatures = state.verification.as_ref().map_or(&[][..], |verification| &verification.signatures);
+        let standing = known::standing_query(mv);
         let closed = each(topology.all().zip(&self.sessions), async |(shard, session)| {
-            let advance =
-                if topology.serves(writes.other(), shard) { sequences::advance(mv, &furthest) } else { String::new() };
-            let mut answers = session
-                .texts(&mv.work(&format!("{}; {advance}; {}", gate::set(state, Mode::Closed), signature::query(mv))))
-                .await?;
-            let unchanged = answers.pop().flatten().as_ref() == signatures.get(shard.0);
+            let advance = if topology.serves(writes.other(), shard) {
+                sequences::advance(mv, shard, &furthest)
+            } else {
+                String::new()
+            };
+            let mut answers =
+                session.texts(&mv.work(&format!("{}; {advance}; {standing}", gate::set(state, Mode::Closed)))).await?;
+            let unchanged = answers.pop().flatten().is_some_and(|answer| Standing::of(&answer) == Standing::Verified);
             Ok((unchanged, !answers.contains(&Some("f".to_owned()))))
         })
         .await?;

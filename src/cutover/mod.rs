@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::fleet::Move;
 use crate::placement::Side;
 use crate::plan::Cutover;
+use crate::schema::known::{self, Standing};
 use crate::schema::sequences;
 use crate::state::State;
 use crate::stream::Streams;
@@ -40,6 +41,9 @@ pub async fn fence(
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
         if !wanted() {
             return Err(Error::failed("the switch was called off; writes are where they were"));
+        }
+        if known::standing(mv).await?.0 != Standing::Verified {
+            return Ok(None);
         }
         let Ok(lag) = tokio::time::timeout(left, ready(mv, streams, state.writes())).await else { break };
         let lag = lag?;

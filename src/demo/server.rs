@@ -3,12 +3,13 @@
 use crate::error::{Context, Error, Result};
 use crate::pg::programs;
 use nix::unistd::{Uid, User};
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use tokio_postgres::{Client, NoTls};
+use tokio::net::TcpStream;
+use tokio_postgres::{Client, Config, NoTls};
 
 /// Waits until its input closes, which happens however this process ends, `kill -9` included.
 const JANITOR: &str = r#"trap '' HUP INT TERM; read -r _; "$1" stop -D "$2/data" -m immediate; rm -rf "$2""#;
@@ -96,8 +97,13 @@ impl Server {
         &self.programs
     }
 
+    /// A command that runs as the server's user.
+    pub fn as_its_user(&self, program: &Path) -> Command {
+        command(program, self.user.as_ref())
+    }
+
     fn program(&self, name: &str) -> Command {
-        let mut command = command(&self.programs.join(name), self.user.as_ref());
+        let mut command = self.as_its_user(&self.programs.join(name));
         command.env("PGDATA", self.folder.join("data")).env("LC_ALL", "C");
         command
     }
@@ -136,9 +142,12 @@ fn command(program: &Path, user: Option<&User>) -> Command {
     command
 }
 
-/// A connection as an application makes one.
+/// A connection to a throwaway server, as an application makes one.
 pub async fn connect(url: &str) -> Result<Client> {
-    let (client, connection) = tokio_postgres::connect(url, NoTls).await?;
+    let config: Config = url.parse()?;
+    let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, config.get_ports()[0])).await?;
+    socket.set_nodelay(true)?;
+    let (client, connection) = config.connect_raw(socket, NoTls).await?;
     // It ends with the client.
     tokio::spawn(connection);
     Ok(client)

@@ -4,7 +4,8 @@
 //! step may be cut short anywhere and run again.
 
 use crate::placement::Side;
-use crate::state::{Goal, Stage, State, Verification, Wish};
+use crate::state::{Goal, Stage, State, Upkeep, Wish};
+use jiff::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -19,6 +20,13 @@ pub enum Step {
     Verify {
         repair: bool,
     },
+    /// Checks that the shards agree on their tables, and takes note of what has changed.
+    Adapt,
+    /// Guards and publishes what is new, and empties the copies that have gone stale.
+    Reset,
+    Recopy,
+    /// Verifies the tables that have changed.
+    Reverify,
     /// Analyzes the targets and starts the reverse streams.
     Arm,
     MoveReads(Side),
@@ -37,9 +45,11 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    Verified(Verification),
+    /// [`Step::Adapt`] found nothing to copy.
+    Unchanged,
+    Verified(Timestamp),
     Differs,
-    /// The fence found that the verification no longer holds.
+    /// The shards' tables have changed, so the step did not do its work.
     Void,
 }
 
@@ -71,22 +81,24 @@ pub fn refusal(state: &State, wish: Wish) -> Option<String> {
 }
 
 /// The next step towards a wish that has no [`refusal`], or `None` once it is granted.
-/// `done` has the steps taken for it so far. With no wish, only what an interruption left half done
-/// is finished.
-pub fn next(state: &State, wish: Option<Wish>, done: &[Step]) -> Option<Step> {
+/// `done` has the steps taken for it so far. What an interruption left half done comes first.
+pub fn next(state: &State, wish: Wish, done: &[Step]) -> Option<Step> {
     match (state.stage, wish) {
         (Stage::Completed | Stage::Aborted, _) => None,
         _ if !state.published => Some(Step::Publish),
-        (Stage::Completing { keep_rows }, _) | (_, Some(Wish::Complete { keep_rows, force: true })) => {
+        (Stage::Completing { keep_rows }, _) | (_, Wish::Complete { keep_rows, force: true }) => {
             Some(Step::Complete { keep_rows })
         }
-        (Stage::Aborting { .. }, _) | (_, Some(Wish::Abort)) => Some(Step::Abort),
+        (Stage::Aborting { .. }, _) | (_, Wish::Abort) => Some(Step::Abort),
+        _ if state.upkeep == Upkeep::Adapt => Some(Step::Adapt),
+        _ if state.upkeep == Upkeep::Reset => Some(Step::Reset),
+        _ if state.upkeep == Upkeep::Recopy => Some(Step::Recopy),
+        _ if state.upkeep == Upkeep::Reverify => Some(Step::Reverify),
         _ if !state.aligned => Some(Step::Align),
-        (_, None) => None,
         (Stage::Preparing, _) => Some(Step::Prepare),
         (Stage::Copying, _) => Some(Step::Copy),
         (Stage::CatchingUp, _) => Some(Step::Finish),
-        (_, Some(wish)) => towards(state, wish, done),
+        _ => towards(state, wish, done),
     }
 }
 
@@ -94,9 +106,10 @@ pub fn next(state: &State, wish: Option<Wish>, done: &[Step]) -> Option<Step> {
 fn towards(state: &State, wish: Wish, done: &[Step]) -> Option<Step> {
     let verify = Step::Verify { repair: false };
     let once = |step| (!done.contains(&step)).then_some(step);
-    let verified = |step| if state.verification.is_some() { step } else { verify };
+    let verified = |step| if state.verified_at.is_some() { step } else { verify };
     let armed = |step| verified(if state.armed { step } else { Step::Arm });
-    let complete = |keep_rows| once(verify).unwrap_or(Step::Complete { keep_rows });
+    let since_switch = done.rsplit(|step| *step == Step::Fence).next().unwrap_or_default();
+    let complete = |keep_rows| if since_switch.contains(&verify) { Step::Complete { keep_rows } } else { verify };
     let goal = match wish {
         Wish::Verify { repair } => return once(Step::Verify { repair }),
         Wish::Complete { keep_rows, .. } => return Some(complete(keep_rows)),
@@ -124,6 +137,7 @@ pub fn before(state: &State, step: Step) -> State {
     let mut state = state.clone();
     match (step, state.stage) {
         (Step::Fence, _) => state.published = false,
+        (Step::Verify { repair: true }, _) => state.verified_at = None,
         (Step::Complete { keep_rows }, _) => state.stage = Stage::Completing { keep_rows },
         (Step::Abort, Stage::Aborting { .. }) => {}
         (Step::Abort, stage) => {
@@ -140,20 +154,29 @@ pub fn before(state: &State, step: Step) -> State {
 pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
     let mut new = state.clone();
     match (step, outcome) {
-        (_, Outcome::Verified(verification)) => {
-            new.verification = Some(verification);
-            new.stage = new.stage.max(Stage::Verified);
+        (Step::Reverify, Outcome::Verified(_)) => new.upkeep = Upkeep::Done,
+        (_, Outcome::Verified(at)) => (new.verified_at, new.stage) = (Some(at), state.stage.max(Stage::Verified)),
+        (_, Outcome::Void) => {
+            new.upkeep = Upkeep::Adapt;
+            if state.stage == Stage::ReadsSwitched {
+                new.stage = Stage::Verified;
+            }
         }
-        (_, Outcome::Void) => new.verification = None,
         (_, Outcome::Differs) => {
-            new.verification = None;
+            (new.verified_at, new.upkeep) = (None, Upkeep::Done);
             if state.writes() == Side::From {
                 new.stage = Stage::Verifying;
             }
         }
+        (Step::Adapt, Outcome::Done) => new.upkeep = Upkeep::Reset,
+        // The copy itself takes up whatever was reset.
+        (Step::Reset, _) if state.stage > Stage::Copying => new.upkeep = Upkeep::Recopy,
+        (Step::Adapt | Step::Reset | Step::Recopy, _) => {
+            new.upkeep = if state.verified_at.is_some() { Upkeep::Reverify } else { Upkeep::Done }
+        }
         (Step::Prepare, _) => new.stage = Stage::Copying,
-        (Step::Copy, _) => new.stage = Stage::CatchingUp,
-        (Step::Finish, _) => new.stage = Stage::Verifying,
+        (Step::Copy, _) => (new.stage, new.upkeep) = (Stage::CatchingUp, Upkeep::Adapt),
+        (Step::Finish, _) => (new.stage, new.upkeep) = (Stage::Verifying, Upkeep::Adapt),
         (Step::Arm, _) => new.armed = true,
         (Step::MoveReads(Side::To), _) => new.stage = Stage::ReadsSwitched,
         (Step::MoveReads(Side::From), _) => new.stage = Stage::Verified,
@@ -165,7 +188,7 @@ pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
         (Step::Align, _) => new.aligned = true,
         (Step::Complete { .. }, _) => new.stage = Stage::Completed,
         (Step::Abort, _) => new.stage = Stage::Aborted,
-        (Step::CatchUp | Step::Verify { .. }, _) => {}
+        (Step::CatchUp | Step::Verify { .. } | Step::Reverify, _) => {}
     }
     if (new.reads(), new.writes()) != (state.reads(), state.writes()) {
         (new.epoch, new.published) = (state.epoch + 1, false);

@@ -1,16 +1,17 @@
 //! The one process that advances a move. A command becomes the driver if the seat is free, and
 //! otherwise hands its wish to the one that has it.
 
+pub mod footprint;
 pub mod machine;
 mod seat;
 mod shift;
 mod steps;
+mod upkeep;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::fleet::Fleet;
 use crate::preflight;
 use crate::state::{Answer, Record, Request, State, Store, Wish};
-use shift::Log;
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +26,11 @@ pub struct Granted {
 
 /// Cancelling `stop` ends it at the next safe moment.
 pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Result<Granted> {
-    let store = Store::connect(&fleet.plan).await?;
+    let store = match Store::connect(&fleet.plan).await {
+        // Its address is wrong in a way that no retry mends, and nothing has been touched.
+        Err(error) if error.kind == Kind::Blocked => return Err(Error::refused(error.message)),
+        store => store?,
+    };
     let request = Request { wish, cutover: fleet.plan.cutover };
     let (mut posted, mut told) = (None, false);
     loop {
@@ -75,14 +80,14 @@ pub fn settled(record: Option<&Record>, wish: Wish, name: &str) -> Result<Option
     };
     match machine::refusal(state, wish) {
         Some(refusal) => Err(Error::refused(refusal)),
-        None => Ok(state.finished().then(|| Log::default().answer(state))),
+        None => Ok(state.finished().then(|| Answer::of(state))),
     }
 }
 
 /// Runs preflight, and only then records the move.
 async fn begin(fleet: &Fleet, store: &Store) -> Result<()> {
     let cleared = preflight::before_start(fleet, false).await?;
-    cleared.findings.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    cleared.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     store.migrate().await?;
     store.create(&cleared.layout, &State::new(cleared.epoch)).await
 }

@@ -1,11 +1,11 @@
 //! The driver's loop: pick a wish, ask the state machine for a step, run it.
 
 use super::machine::{self, Step};
-use super::shift::{Log, Shift};
+use super::shift::{Errand, Shift};
 use super::{begin, interrupted};
 use crate::error::{Error, Kind, Result};
 use crate::fleet::Fleet;
-use crate::state::{Answer, Posted, Request, Store, Wish};
+use crate::state::{Answer, Posted, Record, Request, Store, Upkeep, Wish};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -29,8 +29,17 @@ pub async fn drive(fleet: &Fleet, store: &Store, new: bool, own: Request, stop: 
         () = stop.cancelled() => return Err(interrupted()),
     }
     let (posting, posted) = watch::channel(store.wishes().await?);
-    let mut seat =
-        Seat { fleet, store, stop, own, posted, shift: None, logs: BTreeMap::new(), answered: BTreeSet::new() };
+    let mut seat = Seat {
+        fleet,
+        store,
+        stop,
+        own,
+        posted,
+        shift: None,
+        errands: BTreeMap::new(),
+        answered: BTreeSet::new(),
+        watched: String::new(),
+    };
     let result = tokio::select! {
         result = seat.work() => result,
         Err(lost) = listen(fleet, store, posting) => return Err(lost),
@@ -61,8 +70,11 @@ struct Seat<'a> {
     posted: watch::Receiver<Vec<Posted>>,
     shift: Option<Shift<'a>>,
     /// By the id of a posted wish; `None` is our own.
-    logs: BTreeMap<Option<i32>, Log>,
+    errands: BTreeMap<Option<i32>, Errand>,
+    /// Our own `run` is in here while it has nothing to do but watch.
     answered: BTreeSet<Option<i32>>,
+    /// How the shards' tables stood at the last look.
+    watched: String,
 }
 
 impl<'a> Seat<'a> {
@@ -73,26 +85,38 @@ impl<'a> Seat<'a> {
             let first = waiting
                 .filter(|(id, _)| !self.answered.contains(id))
                 .min_by_key(|(_, request)| request.wish != Wish::Abort);
-            let Some((id, request)) = first else {
-                match self.idle().await? {
-                    Some(answer) => return Ok(answer),
-                    None => continue,
-                }
-            };
-            let answer = match self.advance(id, request).await {
+            let (id, request) = first.unwrap_or((None, self.own));
+            let advanced = if first.is_some() { self.advance(id, request).await } else { self.idle().await };
+            let answer = match advanced {
                 Ok(None) => continue,
                 Ok(Some(answer)) => Ok(answer),
                 Err(error) => Err(self.recover(error).await),
             };
             self.answered.insert(id);
-            match id {
+            match (id, answer) {
                 // A command whose driver is stopping does the work itself.
-                Some(_) if self.stop.is_cancelled() && answer.is_err() => return answer,
-                Some(id) => self.store.answer(id, &answer).await?,
-                None if answer.is_err() || request.wish != Wish::Run => return answer,
-                None => tracing::info!("streaming, and waiting for commands"),
+                (Some(_), Err(error)) if self.stop.is_cancelled() => return Err(error),
+                (Some(id), answer) => {
+                    self.errands.remove(&Some(id));
+                    self.store.answer(id, &answer).await?;
+                }
+                (None, answer) if first.is_none() || request.wish != Wish::Run => return answer,
+                (None, Ok(_)) => tracing::info!("streaming, and waiting for commands"),
+                (None, Err(error)) if self.can_wait_out(&error).await? => {
+                    tracing::warn!("{error}\nstreaming meanwhile")
+                }
+                (None, Err(error)) => return Err(error),
             }
         }
+    }
+
+    /// A driver that stays does more good than one that exits while the tables wait for a person.
+    async fn can_wait_out(&self, error: &Error) -> Result<bool> {
+        let Some(Record { state, .. }) = self.store.load().await? else { return Ok(false) };
+        let has_streamed = !self.watched.is_empty();
+        Ok(state.streams()
+            && (error.kind == Kind::Blocked && state.upkeep != Upkeep::Done
+                || error.kind == Kind::Differs && has_streamed))
     }
 
     async fn shift(&mut self, aborting: bool) -> Result<&mut Shift<'a>> {
@@ -110,46 +134,38 @@ impl<'a> Seat<'a> {
     /// Takes one step towards a wish, or gives its answer.
     async fn advance(&mut self, id: Option<i32>, request: Request) -> Result<Option<Answer>> {
         let state = self.shift(request.wish == Wish::Abort).await?.state.clone();
-        let log = self.logs.entry(id).or_default();
+        let errand = self.errands.entry(id).or_insert_with(|| Errand::new(request.cutover));
         if let Some(refusal) = machine::refusal(&state, request.wish) {
             return Err(Error::refused(refusal));
         }
-        let Some(step) = machine::next(&state, Some(request.wish), &log.done) else {
-            return Ok(self.logs.remove(&id).map(|log| log.answer(&state)));
+        let Some(mut step) = machine::next(&state, request.wish, &errand.done) else {
+            return Ok(Some(std::mem::replace(errand, Errand::new(request.cutover)).answer(&state)));
         };
-        self.run(step, id, request).await?;
-        Ok(None)
-    }
-
-    async fn run(&mut self, mut step: Step, id: Option<i32>, request: Request) -> Result<()> {
-        let mut shift = self.shift.take().expect("a shift has started");
-        let (log, posted, stop) = (self.logs.entry(id).or_default(), &self.posted, self.stop);
+        let mut shift = self.shift.take().expect("it has started");
+        let (posted, stop, answered) = (&self.posted, self.stop, &self.answered);
         let wanted =
             || !stop.is_cancelled() && id.is_none_or(|id| posted.borrow().iter().any(|posted| posted.id == id));
         let mut listening = posted.clone();
         let abort = listening.wait_for(|posted| {
-            posted.iter().any(|posted| posted.request.wish == Wish::Abort && !self.answered.contains(&Some(posted.id)))
+            posted.iter().any(|posted| posted.request.wish == Wish::Abort && !answered.contains(&Some(posted.id)))
         });
         if matches!(step, Step::Fence | Step::Publish) {
             // Nothing may come between the closing of the gates and their opening.
-            while {
-                shift.run(step, request.cutover, &wanted, log).await?;
-                !shift.state.published
-            } {
-                step = Step::Publish;
+            while step == Step::Fence || !shift.state.published {
+                shift.run(std::mem::replace(&mut step, Step::Publish), errand, &wanted).await?;
             }
         } else {
             tokio::select! {
-                result = shift.run(step, request.cutover, &wanted, log) => result?,
+                result = shift.run(step, errand, &wanted) => result?,
                 () = stop.cancelled() => return Err(interrupted()),
-                Ok(_) = abort, if step != Step::Abort => return Ok(()),
+                Ok(_) = abort, if step != Step::Abort => return Ok(None),
             }
         }
-        if !matches!(step, Step::Publish | Step::Align) || log.done.contains(&Step::Fence) {
+        if errand.done.last().is_some_and(|done| *done != Step::Publish) {
             self.store.set_blocked(None).await?;
         }
-        self.shift = Some(shift);
-        Ok(())
+        self.shift = Some(shift).filter(|shift| !shift.spent);
+        Ok(None)
     }
 
     /// Records why the move is stuck, and leaves no gate closed if that can be helped.
@@ -157,11 +173,13 @@ impl<'a> Seat<'a> {
         if error.kind == Kind::Refused {
             return error;
         }
+        self.shift = None;
+        self.errands.clear();
         let tidy = async {
             self.store.set_blocked(Some(&error).filter(|_| !self.stop.is_cancelled())).await?;
             if self.store.load().await?.is_some_and(|record| !record.state.published) {
                 let mut shift = Shift::start(self.fleet, self.store, false).await?;
-                shift.run(Step::Publish, self.own.cutover, &|| true, &mut Log::default()).await?;
+                shift.run(Step::Publish, &mut Errand::new(self.own.cutover), &|| true).await?;
             }
             Ok::<_, Error>(())
         };
@@ -171,28 +189,30 @@ impl<'a> Seat<'a> {
         error
     }
 
-    /// Streams until another command has a wish. Gives the answer to `run` once there is no more to do.
+    /// Streams until another command has a wish, or the shards' tables change. Gives the answer to
+    /// `run` once there is no more to do.
     async fn idle(&mut self) -> Result<Option<Answer>> {
-        let (mut posted, stop) = (self.posted.clone(), self.stop);
-        let result = async {
-            let state = self.shift(false).await?.state.clone();
-            if let Some(step) = machine::next(&state, None, &[]) {
-                return self.run(step, None, self.own).await.map(|()| None);
-            }
-            let answer = Log::default().answer(&state);
-            if state.finished() {
-                return Ok(Some(answer));
-            }
-            tokio::select! {
-                biased;
-                () = stop.cancelled() => Ok(Some(answer)),
-                fault = self.shift(false).await?.stream() => Err(fault),
-                _ = posted.changed() => Ok(None),
-            }
-        };
-        match result.await {
-            Err(error) => Err(self.recover(error).await),
-            result => result,
+        self.shift(false).await?;
+        let shift = self.shift.as_mut().expect("it has started");
+        let answer = Answer::of(&shift.state);
+        if shift.state.finished() {
+            return Ok(Some(answer));
         }
+        if !(shift.state.streams() && shift.state.published) {
+            // Another command's work was cut short.
+            self.answered.remove(&None);
+            return Ok(None);
+        }
+        shift.open_streams().await?;
+        tokio::select! {
+            biased;
+            () = self.stop.cancelled() => return Ok(Some(answer)),
+            _ = self.posted.changed() => return Ok(None),
+            changed = shift.watch(&mut self.watched) => changed?,
+        }
+        shift.notice_change().await?;
+        self.errands.remove(&None);
+        self.answered.remove(&None);
+        Ok(None)
     }
 }

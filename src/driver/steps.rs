@@ -1,18 +1,20 @@
 //! What each step of the state machine does.
 
+use super::machine::Step;
 use crate::catalog::Catalog;
 use crate::copy::{leftovers, mend, ranges};
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
-use crate::preflight;
 use crate::schema::dump::Part;
 use crate::schema::guard::{self, Duty};
+use crate::schema::known::{self, Facts};
 use crate::schema::{create, gate, publish, release, sequences};
-use crate::state::{State, Verification};
+use crate::state::State;
+use crate::stream::stages::{Stages, TableStage};
 use crate::stream::{Streams, slots};
-use crate::verify::{self, Comparison, Report, signature};
+use crate::verify::{self, Comparison, Report};
 use std::sync::Arc;
 use tokio_postgres::error::SqlState;
 
@@ -20,25 +22,26 @@ pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
     // The schema is read before anything on the sources is altered.
     create::plan(mv).await?;
+    // Every shard can say where a key belongs before any refuses one, or a view asks.
+    let announce = |shard| format!("{}; {}", gate::publish(mv, state), guard::functions(mv, &mv.layout, shard, None));
+    each(topology.all(), async |shard| mv.run(shard, &announce(shard)).await).await?;
     each(&new_shards, |&shard| create::run(mv, shard, Part::Tables)).await?;
-    sequences::separate(mv).await?;
-    // Every shard can say where a key belongs before any refuses one.
+    sequences::separate(mv, &mv.layout.sequences, Side::From).await?;
     each(topology.all(), async |shard| {
-        mv.run(shard, &format!("{}; {}", gate::publish(mv, state), guard::functions(mv, shard, None))).await
-    })
-    .await?;
-    each(topology.all(), async |shard| match topology.serves(Side::From, shard) {
-        true => guard_and_publish(mv, shard).await,
-        false => close_empty(mv, shard).await,
+        match topology.serves(Side::From, shard) {
+            true => equip(mv, shard, &mv.catalog(shard).await?).await?,
+            false => close_empty(mv, shard).await?,
+        }
+        Facts::read(mv, shard).await?.record(mv, false).await
     })
     .await?;
     each(topology.sources(Side::From), |source| slots::create(mv, source)).await.map(drop)
 }
 
-async fn guard_and_publish(mv: &Move, shard: ShardId) -> Result<()> {
-    let catalog = Catalog::read(&mv.reader(shard, "catalog").await?).await?;
-    guard::set_triggers(mv, shard, Duty::Moving(&catalog)).await?;
-    publish::publish(mv, shard, &catalog).await
+/// The guards come first, since the stream relies on their notes.
+pub async fn equip(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()> {
+    guard::set_triggers(mv, shard, Duty::Moving(catalog)).await?;
+    publish::publish(mv, shard, catalog).await
 }
 
 /// From here on every row of a new shard is the move's own, and an abort may remove it.
@@ -54,14 +57,27 @@ async fn close_empty(mv: &Move, shard: ShardId) -> Result<()> {
     }
 }
 
-pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<()> {
-    let sources = mv.topology().sources(Side::From);
-    each(&sources, |&source| ranges::copy(mv, source)).await?;
+/// False if a table has gone stale, which may have left a row in it twice.
+pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<bool> {
+    let (side, topology) = (Side::From, mv.topology());
+    let sources = topology.sources(side);
+    each(&sources, |&source| ranges::copy(mv, side, source)).await?;
     mv.progress.begin("building indexes");
-    each(&sources, |&source| mend::purge(mv, streams, source)).await?;
-    each(mv.topology().followers(Side::From), |shard| create::run(mv, shard, Part::Indexes)).await?;
+    each(&sources, |&source| mend::purge(mv, streams, side, source)).await?;
+    let flows = sources
+        .iter()
+        .flat_map(|&source| topology.targets(side, source).into_iter().map(move |target| (source, target)));
+    if each(flows, |(source, target)| Stages::read(mv, source, target))
+        .await?
+        .iter()
+        .any(|stages| !stages.at(TableStage::Stale).is_empty())
+    {
+        return Ok(false);
+    }
+    each(topology.followers(side), |shard| create::run(mv, shard, Part::Indexes)).await?;
     mv.progress.begin("mending");
-    each(&sources, |&source| mend::mend(mv, streams, Side::From, source)).await.map(drop)
+    each(&sources, |&source| mend::mend(mv, streams, side, source)).await?;
+    Ok(true)
 }
 
 pub async fn finish(mv: &Move, streams: &Streams) -> Result<()> {
@@ -76,56 +92,47 @@ pub async fn finish(mv: &Move, streams: &Streams) -> Result<()> {
             }
         }
         created?;
-        guard_and_publish(mv, shard).await
+        equip(mv, shard, &mv.catalog(shard).await?).await
     };
     each(mv.topology().followers(Side::From), on_shard).await?;
     streams.catch_up(&sources).await
 }
 
 /// Fails with [`crate::error::Kind::Differs`] if any row differs.
-pub async fn verify(mv: &Move, streams: &Streams, side: Side, repair: bool) -> Result<(Verification, Report)> {
-    let topology = mv.topology();
-    // Whatever changes after the signatures are read voids the verification, so they must be the
-    // same before and after the checks of what they cover.
-    let mut signatures = signature::read(mv).await?;
-    loop {
-        let catalogs = preflight::unchanged(mv, &mv.layout, side).await?;
-        each(topology.all(), async |shard| {
-            publish::check(mv, shard).await?;
-            guard::set_triggers(mv, shard, Duty::StillMoving(&catalogs[shard.0])).await
-        })
-        .await?;
-        if std::mem::replace(&mut signatures, signature::read(mv).await?) == signatures {
-            break;
-        }
-    }
-    let comparison = Comparison::of_move(mv, side);
-    if repair {
+pub async fn verify(mv: &Move, streams: &Streams, side: Side, step: Step) -> Result<Report> {
+    let (topology, mut comparison) = (mv.topology(), Comparison::of_move(mv, side));
+    if step == (Step::Verify { repair: true }) {
         let findings = comparison.aligned(streams).await?;
         findings.report(topology).lines().iter().for_each(|line| tracing::info!("repairing {line}"));
         verify::repair(mv, streams, side, &findings).await?;
+    }
+    // Rows that the stream has yet to miss would otherwise cast doubt on this very verification.
+    streams.catch_up(&topology.sources(side)).await?;
+    let doubtful = known::checking(mv).await?;
+    if step == Step::Reverify {
+        comparison.tables = doubtful;
     }
     let findings = comparison.aligned(streams).await?;
     let report = findings
         .report(topology)
         .passed("`reshard verify --repair` copies rows again from the side that owns writes.")?;
 
-    let peers = Comparison::peers(mv, side, &mv.layout.tables).await?.report(topology);
+    let peers = Comparison::peers(mv, side, &comparison.tables).await?.report(topology);
     match (peers.passed("The application must write a reference table on every shard in service."), side) {
         (Err(error), Side::From) => return Err(error),
         // The move no longer writes these rows, and ending it does them no harm.
         (Err(error), Side::To) => tracing::warn!("{error}"),
         (Ok(_), _) => {}
     }
-    Ok((Verification { at: jiff::Timestamp::now(), signatures }, report))
+    known::passed(mv).await?;
+    Ok(report)
 }
 
 pub async fn arm(mv: &Move) -> Result<()> {
     let topology = mv.topology();
     each(topology.followers(Side::From), async |shard| {
         let (session, tables) = (mv.writer(shard, "analyze").await?, &mv.layout.tables);
-        let roots: std::collections::BTreeSet<_> =
-            tables.iter().map(|table| table.ancestors.last().unwrap_or(&table.name)).collect();
+        let roots: std::collections::BTreeSet<_> = tables.iter().map(|table| table.root()).collect();
         session.batch(&format!("ANALYZE {}", sql::list(roots.into_iter().map(sql::table)))).await
     })
     .await?;
@@ -155,7 +162,7 @@ pub async fn align(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
         return Ok(());
     }
     let mut comparison = Comparison::of_move(mv, side);
-    comparison.tables.retain(|table| table.reference);
+    comparison.tables.retain(|table| table.is_reference());
     let findings = comparison.aligned(streams).await?;
     verify::repair(mv, streams, side, &findings).await
 }

@@ -6,22 +6,24 @@ mod term;
 mod throttle;
 
 pub use progress::{Progress, Reading};
-pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, slot_name};
+pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, shard_schema, slot_name};
 pub use throttle::{Meter, Throttle};
 
-use crate::error::{Context, Result};
+use crate::catalog::Catalog;
+use crate::error::{Context, Error, Result};
 use crate::pg::replication::Replication;
-use crate::pg::{Access, Endpoint, Session};
+use crate::pg::{Access, Endpoint, Login, Session};
 use crate::placement::{ShardId, Topology};
 use crate::plan::{Address, Plan};
 use futures_util::future::try_join_all;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 #[derive(Clone)]
 pub struct Fleet {
     pub plan: Arc<Plan>,
     pub progress: Progress,
     endpoints: Arc<[Endpoint]>,
+    instances: Arc<[OnceLock<String>]>,
     throttles: Arc<[Throttle]>,
     /// How the `application_name` of each connection begins.
     application: String,
@@ -36,6 +38,7 @@ impl Fleet {
     pub fn new(plan: Plan) -> Result<Self> {
         Ok(Self {
             endpoints: plan.addresses.iter().map(endpoint).collect::<Result<_>>()?,
+            instances: plan.addresses.iter().map(|_| OnceLock::new()).collect(),
             throttles: plan.addresses.iter().map(|_| Throttle::new(plan.copy_bytes_per_second)).collect(),
             plan: Arc::new(plan),
             progress: Progress::default(),
@@ -69,12 +72,41 @@ impl Fleet {
         self.connect(shard, job, Access::Read).await
     }
 
+    pub async fn catalog(&self, shard: ShardId) -> Result<Catalog> {
+        Catalog::read(&self.reader(shard, "catalog").await?).await
+    }
+
     pub async fn connect(&self, shard: ShardId, job: &str, access: Access) -> Result<Session> {
-        Session::connect(self.endpoint(shard), self.place(shard), &format!("{} {job}", self.application), access).await
+        Session::new(self.log_in(shard, job, access).await?, self.place(shard)).await
     }
 
     pub async fn replication(&self, shard: ShardId, job: &str) -> Result<Replication> {
-        Replication::connect(self.endpoint(shard), self.place(shard), &format!("{} {job}", self.application)).await
+        Ok(Replication::new(self.log_in(shard, job, Access::Replication).await?, self.place(shard)))
+    }
+
+    async fn log_in(&self, shard: ShardId, job: &str, access: Access) -> Result<Login> {
+        let login = self
+            .endpoint(shard)
+            .log_in(&format!("{} {job}", self.application), access)
+            .await
+            .context(self.place(shard))?;
+        if *self.instances[shard.0].get_or_init(|| login.instance.clone()) != login.instance {
+            return Err(Error::failed(format!(
+                "{}: its server has restarted, or its address leads to several servers",
+                self.place(shard)
+            )));
+        }
+        Ok(login)
+    }
+
+    /// The server that the shard's connections have reached. Shards on one server have the same.
+    pub fn instance(&self, shard: ShardId) -> Option<&String> {
+        self.instances[shard.0].get()
+    }
+
+    /// The same shards, on whichever servers they are now.
+    pub fn afresh(&self) -> Self {
+        Self { instances: self.topology().all().map(|_| OnceLock::new()).collect(), ..self.clone() }
     }
 
     fn place(&self, shard: ShardId) -> String {

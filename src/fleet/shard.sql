@@ -20,12 +20,26 @@ CREATE OR REPLACE VIEW reshard.map AS SELECT epoch, map FROM reshard.shard WHERE
 CREATE SEQUENCE IF NOT EXISTS reshard.gate;
 GRANT SELECT ON reshard.map, reshard.gate TO PUBLIC;
 
--- One row for each shard that sends here.
-CREATE TABLE IF NOT EXISTS reshard.flow (
-    source   text   PRIMARY KEY,
-    stage    text   NOT NULL CHECK (stage IN ('copying', 'mending', 'streaming')),
-    position pg_lsn NOT NULL,           -- all that the source committed before this is accounted for
-    misses   bigint NOT NULL DEFAULT 0  -- batches that did not find a row they expected
+-- For each shard that sends here: all that it committed before the position is accounted for.
+CREATE TABLE IF NOT EXISTS reshard.flow (source text PRIMARY KEY, position pg_lsn NOT NULL);
+
+-- The tables that a source is not simply streaming.
+CREATE TABLE IF NOT EXISTS reshard.unsettled (
+    source text,
+    tbl    text,
+    stage  text NOT NULL CHECK (stage IN ('stale', 'copying', 'mending')),
+    PRIMARY KEY (source, tbl)
+);
+
+-- Each table here as the move last took note of it. The row '' is for the sequences.
+CREATE TABLE IF NOT EXISTS reshard.known (
+    tbl       text PRIMARY KEY,
+    relid     oid NOT NULL,
+    file      oid NOT NULL,
+    columns   text NOT NULL,  -- changes with any ALTER of a column
+    published text,
+    digest    text NOT NULL,  -- of all that it matters to notice
+    verified  text NOT NULL DEFAULT 'no' CHECK (verified IN ('no', 'checking', 'yes'))
 );
 
 -- The page ranges that have arrived, each committed with its rows.

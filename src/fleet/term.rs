@@ -55,7 +55,7 @@ impl Deref for Move {
 
 impl Move {
     pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
-        let fleet = Fleet { application: format!("reshard {id} {term}"), ..fleet.clone() };
+        let fleet = Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh() };
         let claimed = each(fleet.topology().all(), async |shard| {
             let session = fleet.connect(shard, "steps", Access::Write).await?;
             let held = raise_term(&session, id, term, &fleet, shard, claim).await?;
@@ -125,6 +125,10 @@ impl Move {
     }
 }
 
+pub fn shard_schema() -> String {
+    sql::fill(include_str!("shard.sql"), &[("term_lock", &format!("{LOCK_CLASS}, {TERM_LOCK}"))])
+}
+
 pub fn slot_name(move_id: &str, shard: ShardId) -> String {
     format!("reshard_{move_id}_{}", shard.0)
 }
@@ -149,7 +153,7 @@ async fn raise_term(
     let installed = session.text(&evict).await? == "t";
     let mut statements = format!("SET LOCAL lock_timeout = '10s'; SELECT pg_advisory_xact_lock({lock});");
     if claim == Claim::Start {
-        statements += &sql::fill(include_str!("shard.sql"), &[("term_lock", &lock)]);
+        statements += &shard_schema();
         statements += &format!(
             "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false)
              ON CONFLICT (one_row) DO UPDATE SET name = excluded.name, move_id = excluded.move_id,

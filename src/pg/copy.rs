@@ -58,9 +58,20 @@ impl Format {
         }
     }
 
-    /// The value of the first of [`Self::fields`]; `None` is NULL.
-    pub fn first(self, fields: &[u8]) -> Result<Option<Cow<'_, [u8]>>> {
-        let (field, _) = self.split(fields, 1)?;
+    /// A row without its first `count` fields.
+    pub fn without_first(self, row: &[u8], count: usize) -> Result<Vec<u8>> {
+        let (_, rest) = self.split(self.fields(row)?, count)?;
+        Ok(match self {
+            Self::Binary => {
+                [&u16::from_be_bytes([row[0], row[1]]).wrapping_sub(count as u16).to_be_bytes(), rest].concat()
+            }
+            Self::Text => [rest, b"\n"].concat(),
+        })
+    }
+
+    /// The value of one of [`Self::fields`]; `None` is NULL.
+    pub fn value(self, fields: &[u8], index: usize) -> Result<Option<Cow<'_, [u8]>>> {
+        let (field, _) = self.split(self.split(fields, index)?.1, 1)?;
         Ok(match self {
             Self::Binary => (field != (-1i32).to_be_bytes()).then(|| Cow::Borrowed(&field[4..])),
             Self::Text if field == b"\\N" => None,
@@ -170,7 +181,7 @@ mod tests {
     #[test]
     fn the_first_field_is_read_in_both_formats() {
         let first =
-            |format: Format, row: &[u8]| format.first(format.fields(row).unwrap()).unwrap().map(Cow::into_owned);
+            |format: Format, row: &[u8]| format.value(format.fields(row).unwrap(), 0).unwrap().map(Cow::into_owned);
         assert_eq!(first(Format::Text, b"a\\tb\\\\N\tc\n"), Some(b"a\tb\\N".to_vec()));
         assert_eq!(first(Format::Text, b"\\N\tc\n"), None);
         assert_eq!(first(Format::Text, b"\n"), Some(Vec::new()));
@@ -179,6 +190,15 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn garbled_rows_never_panic(row in prop::collection::vec(prop::sample::select(&b"\0\x01\x02\xff\t\n\\N"[..]), 0..24), index in 0..4usize) {
+            for format in [Format::Binary, Format::Text] {
+                let _ = format.without_first(&row, index);
+                let value = format.fields(&row).and_then(|fields| format.value(fields, index));
+                prop_assert!(value.ok().flatten().is_none_or(|value| value.len() < row.len()));
+            }
+        }
+
         #[test]
         fn a_cut_binary_row_is_an_error(values: Vec<Vec<u8>>, cut: prop::sample::Index) {
             prop_assume!(!values.is_empty());

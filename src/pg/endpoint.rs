@@ -1,44 +1,73 @@
-//! A connection string, read once and handed to each kind of client.
+//! A connection string with libpq's defaults filled in: from its service, the `PG*` variables and the
+//! user's files.
 
+use super::conninfo;
 use crate::error::{Error, Result};
-use percent_encoding::percent_decode_str;
-use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// The settings that are understood, each with libpq's environment variable for it.
-const SETTINGS: [(&str, &str); 13] = [
-    ("host", "PGHOST"),
-    ("port", "PGPORT"),
-    ("user", "PGUSER"),
-    ("dbname", "PGDATABASE"),
-    ("password", "PGPASSWORD"),
-    ("options", "PGOPTIONS"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-    ("application_name", "PGAPPNAME"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("channel_binding", "PGCHANNELBINDING"),
+/// Each setting, its variable, and its values; with none listed, any will do.
+const SETTINGS: [(&str, &str, &[&str]); 20] = [
+    ("host", "PGHOST", &[]),
+    ("hostaddr", "PGHOSTADDR", &[]),
+    ("port", "PGPORT", &[]),
+    ("user", "PGUSER", &[]),
+    ("dbname", "PGDATABASE", &[]),
+    ("password", "PGPASSWORD", &[]),
+    ("passfile", "PGPASSFILE", &[]),
+    ("options", "PGOPTIONS", &[]),
+    ("connect_timeout", "PGCONNECT_TIMEOUT", &[]),
+    ("sslmode", "PGSSLMODE", &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"]),
+    ("sslrootcert", "PGSSLROOTCERT", &[]),
+    ("sslcert", "PGSSLCERT", &[]),
+    ("sslkey", "PGSSLKEY", &[]),
+    ("sslcrl", "PGSSLCRL", &["none"]),
+    ("require_auth", "PGREQUIREAUTH", &["any"]),
+    ("channel_binding", "PGCHANNELBINDING", &["disable", "prefer", "require"]),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS", &["any", "read-write", "primary"]),
+    ("gssencmode", "PGGSSENCMODE", &["disable", "prefer"]),
+    ("sslnegotiation", "PGSSLNEGOTIATION", &["postgres"]),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS", &["disable"]),
+];
+
+/// The tool has values of its own for these.
+const OVERRIDDEN: [&str; 8] = [
+    "application_name",
+    "fallback_application_name",
+    "client_encoding",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+    "tcp_user_timeout",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SslMode {
     Disable,
+    Allow,
     Prefer,
     Require,
     VerifyCa,
     VerifyFull,
 }
 
+/// One of the servers to try.
+#[derive(Clone)]
+pub struct Host {
+    /// A name, an address, or the folder of a unix socket.
+    pub name: String,
+    /// Where to connect, which is the name unless `hostaddr` is set.
+    pub address: String,
+    pub port: u16,
+}
+
 /// Not `Debug`, since it holds a password.
 #[derive(Clone)]
 pub struct Endpoint {
-    /// A name, an address, or the folder of a unix socket.
-    pub host: String,
-    pub port: u16,
+    pub hosts: Vec<Host>,
     pub user: String,
     pub dbname: String,
     pub(super) sslmode: SslMode,
@@ -47,49 +76,37 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Reads a URL or a `key=value` string; what it leaves out comes from the `PG*` variables.
-    pub fn parse(conninfo: &str) -> Result<Self> {
-        let conninfo = conninfo.trim();
-        let url = conninfo.strip_prefix("postgres://").or_else(|| conninfo.strip_prefix("postgresql://"));
-        let pairs = url.map_or_else(|| key_values(conninfo), url_values);
-        let pairs = pairs.ok_or_else(|| Error::usage("expected a postgres:// URL or key=value pairs"))?;
-        let mut settings: BTreeMap<_, _> = pairs.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-        if let Some(name) = settings.keys().find(|name| !SETTINGS.iter().any(|(known, _)| known == name)) {
-            return Err(Error::usage(format!("the connection setting `{name}` is not supported")));
-        }
-        for (name, variable) in SETTINGS {
-            if let Some(value) = std::env::var(variable).ok().filter(|value| !value.is_empty()) {
-                settings.entry(name.to_owned()).or_insert(value);
-            }
-        }
-
+    pub fn parse(text: &str) -> Result<Self> {
+        let settings = settings(text)?;
         let get = |name: &str| settings.get(name).map(String::as_str);
-        // The value is left out: in a mistyped URL it may be a piece of the password.
-        let bad = |name: &str, expected: &str| Error::usage(format!("the connection's `{name}` must be {expected}"));
-        // sqlx knows libpq's defaults for the user and for the folder of the socket.
-        let defaults = PgConnectOptions::new_without_pgpass();
-        let host = get("host").unwrap_or(defaults.get_host()).to_owned();
-        if host.contains(',') {
-            return Err(bad("host", "one server"));
-        }
-        let sslmode = match get("sslmode").unwrap_or("prefer") {
-            _ if host.starts_with('/') => SslMode::Disable,
-            "disable" => SslMode::Disable,
-            "allow" | "prefer" => SslMode::Prefer,
-            "require" if get("sslrootcert").is_none() => SslMode::Require,
-            "require" | "verify-ca" => SslMode::VerifyCa,
-            "verify-full" => SslMode::VerifyFull,
-            _ => return Err(bad("sslmode", "disable, allow, prefer, require, verify-ca or verify-full")),
+        let [names, addresses, ports] =
+            ["host", "hostaddr", "port"].map(|name| get(name).unwrap_or_default().split(',').collect::<Vec<_>>());
+        let host = |index: usize| {
+            let [name, address] =
+                [&names, &addresses].map(|list| list.get(index).copied().filter(|item| !item.is_empty()));
+            let port = ports
+                .get(if ports.len() == 1 { 0 } else { index })
+                .ok_or_else(|| bad("port", "one number, or one for each host"))?;
+            let name = name.or(address).unwrap_or(socket_folder());
+            let port = if port.is_empty() { 5432 } else { port.parse().map_err(|_| bad("port", "a number"))? };
+            Ok(Host { name: name.to_owned(), address: address.unwrap_or(name).to_owned(), port })
         };
-        if !matches!(get("channel_binding"), None | Some("prefer" | "disable")) {
-            return Err(bad("channel_binding", "prefer or disable; `require` is not supported yet"));
-        }
-        let user = get("user").unwrap_or(defaults.get_username()).to_owned();
+        let system_roots = get("sslrootcert") == Some("system");
+        let sslmode = match get("sslmode").unwrap_or(if system_roots { "verify-full" } else { "prefer" }) {
+            "verify-full" => SslMode::VerifyFull,
+            _ if system_roots => return Err(bad("sslmode", "verify-full, with sslrootcert=system")),
+            "verify-ca" => SslMode::VerifyCa,
+            "require" => SslMode::Require,
+            "prefer" => SslMode::Prefer,
+            "allow" => SslMode::Allow,
+            _ => SslMode::Disable,
+        };
+        let own_name = || Some(nix::unistd::User::from_uid(nix::unistd::Uid::effective()).ok()??.name);
+        let user = get("user").map(str::to_owned).or_else(own_name).ok_or_else(|| bad("user", "set"))?;
         let seconds: u32 =
             get("connect_timeout").unwrap_or("0").parse().map_err(|_| bad("connect_timeout", "whole seconds"))?;
         Ok(Self {
-            host,
-            port: get("port").unwrap_or("5432").parse().map_err(|_| bad("port", "one number"))?,
+            hosts: (0..names.len().max(addresses.len())).map(host).collect::<Result<_>>()?,
             dbname: get("dbname").unwrap_or(&user).to_owned(),
             user,
             sslmode,
@@ -102,92 +119,78 @@ impl Endpoint {
         self.settings.get(name).map(String::as_str)
     }
 
-    /// A file of certificates; `None` stands for the system's own.
-    pub(super) fn root_certificates(&self) -> Option<PathBuf> {
-        self.get("sslrootcert").filter(|&path| path != "system").map(PathBuf::from)
+    /// The file that a setting names, or else its default under the home folder, if it exists.
+    pub(super) fn file(&self, setting: &str, default: &str) -> Option<PathBuf> {
+        self.get(setting)
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(default)).filter(|path| path.exists()))
     }
 
-    /// The environment that points one of PostgreSQL's programs here, with no secret in its arguments.
-    pub fn environment(&self) -> Vec<(&'static str, String)> {
-        let given = SETTINGS.iter().filter_map(|(name, variable)| Some((*variable, self.get(name)?.to_owned())));
-        given
-            .chain([("PGHOST", self.host.clone()), ("PGUSER", self.user.clone()), ("PGDATABASE", self.dbname.clone())])
-            .collect()
-    }
-
-    pub fn sqlx_options(&self) -> PgConnectOptions {
-        let mut options = PgConnectOptions::new_without_pgpass()
-            .host(&self.host)
-            .port(self.port)
-            .username(&self.user)
-            .database(&self.dbname)
-            .ssl_mode(match self.sslmode {
-                SslMode::Disable => PgSslMode::Disable,
-                SslMode::Prefer => PgSslMode::Prefer,
-                SslMode::Require => PgSslMode::Require,
-                SslMode::VerifyCa => PgSslMode::VerifyCa,
-                SslMode::VerifyFull => PgSslMode::VerifyFull,
-            });
+    pub(super) fn password(&self, host: &Host) -> Result<String> {
         if let Some(password) = self.get("password") {
-            options = options.password(password);
+            return Ok(password.to_owned());
         }
-        if let Some(path) = self.root_certificates() {
-            options = options.ssl_root_cert(path);
+        let missing = || {
+            Error::blocked(
+                "the server asks for a password, and neither the plan, PGPASSWORD nor the password file has one",
+            )
+        };
+        let path = self.file("passfile", ".pgpass").ok_or_else(missing)?;
+        if path.metadata().is_ok_and(|file| file.permissions().mode() & 0o077 != 0) {
+            return Err(Error::blocked(format!("others can read the password file; run chmod 600 {}", path.display())));
         }
-        if let Some((certificate, key)) = self.get("sslcert").zip(self.get("sslkey")) {
-            options = options.ssl_client_cert(certificate).ssl_client_key(key);
-        }
-        options
+        let name = if host.name == socket_folder() { "localhost" } else { &host.name };
+        let file = std::fs::read_to_string(path).unwrap_or_default();
+        conninfo::password(&file, [name, &host.port.to_string(), &self.dbname, &self.user]).ok_or_else(missing)
+    }
+
+    /// Points one of PostgreSQL's programs here, with no secret in its arguments.
+    pub fn direct(&self, program: &mut tokio::process::Command) {
+        let given = SETTINGS.iter().filter_map(|(name, variable, _)| Some((variable, self.get(name)?)));
+        let hosts: Vec<_> = self.hosts.iter().map(|host| host.name.as_str()).collect();
+        program.envs(given).env("PGHOST", hosts.join(",")).env_remove("PGSERVICE");
+        program.env("PGOPTIONS", format!("{} -c idle_session_timeout=0", self.get("options").unwrap_or_default()));
     }
 }
 
-/// `[user[:password]@][host][:port][/dbname][?name=value&…]`
-fn url_values(url: &str) -> Option<Vec<(String, String)>> {
-    let (credentials, rest) = match url.split('/').next()?.rfind('@') {
-        Some(at) => (&url[..at], &url[at + 1..]),
-        None => ("", url),
-    };
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (address, dbname) = rest.split_once('/').unwrap_or((rest, ""));
-    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    let (host, port) = match address.strip_prefix('[') {
-        Some(ipv6) => ipv6.split_once(']').map(|(host, port)| (host, port.trim_start_matches(':')))?,
-        None => address.rsplit_once(':').unwrap_or((address, "")),
-    };
-    let mut pairs = vec![("user", user), ("password", password), ("host", host), ("port", port), ("dbname", dbname)];
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        pairs.push(pair.split_once('=')?);
+/// The string's own settings come first, then its service's, then the environment's.
+fn settings(text: &str) -> Result<BTreeMap<String, String>> {
+    let pairs = conninfo::parse(text).ok_or_else(|| Error::usage("expected a postgres:// URL or key=value pairs"))?;
+    let mut settings: BTreeMap<_, _> = pairs.into_iter().filter(|(_, value)| !value.is_empty()).collect();
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let service = settings.remove("service").or_else(|| variable("PGSERVICE")).map(|name| {
+        let own = variable("PGSERVICEFILE")
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".pg_service.conf")));
+        let shared = variable("PGSYSCONFDIR").map(|folder| Path::new(&folder).join("pg_service.conf"));
+        let found = own
+            .into_iter()
+            .chain(shared)
+            .find_map(|path| conninfo::service(&std::fs::read_to_string(path).ok()?, &name));
+        found.ok_or_else(|| Error::usage(format!("no service file defines `{name}`")))
+    });
+    let from_environment = SETTINGS.iter().filter_map(|(name, key, _)| Some((name.to_string(), variable(key)?)));
+    for (name, value) in service.transpose()?.into_iter().flatten().chain(from_environment) {
+        settings.entry(name).or_insert(value);
     }
-    let decode = |text: &str| Some(percent_decode_str(text).decode_utf8().ok()?.into_owned());
-    pairs.into_iter().map(|(name, value)| Some((decode(name)?, decode(value)?))).collect()
+    settings.retain(|name, _| !OVERRIDDEN.contains(&name.as_str()));
+    for (name, value) in &settings {
+        match SETTINGS.iter().find(|(known, ..)| known == name) {
+            Some((_, _, values)) if values.is_empty() || values.contains(&value.as_str()) => {}
+            Some((_, _, values)) if values.len() > 1 => return Err(bad(name, &values.join(" or "))),
+            _ => return Err(Error::usage(format!("the connection setting `{name}` is not supported"))),
+        }
+    }
+    Ok(settings)
 }
 
-/// `name = value name='a \'quoted\' value'`
-fn key_values(mut rest: &str) -> Option<Vec<(String, String)>> {
-    let mut pairs = Vec::new();
-    while !rest.is_empty() {
-        let (name, after) = rest.split_once('=')?;
-        let (name, after) = (name.trim_end(), after.trim_start());
-        if !name.chars().all(|c| c.is_ascii_lowercase() || c == '_') {
-            return None;
-        }
-        let quoted = after.starts_with('\'');
-        let mut chars = after[usize::from(quoted)..].chars();
-        let mut value = String::new();
-        loop {
-            match chars.next() {
-                None if quoted => return None,
-                None => break,
-                Some('\'') if quoted => break,
-                Some(c) if c.is_whitespace() && !quoted => break,
-                Some('\\') => value.push(chars.next()?),
-                Some(c) => value.push(c),
-            }
-        }
-        pairs.push((name.to_owned(), value));
-        rest = chars.as_str().trim_start();
-    }
-    Some(pairs)
+/// The value is left out: in a mistyped URL it may be a piece of the password.
+fn bad(name: &str, expected: &str) -> Error {
+    Error::usage(format!("the connection's `{name}` must be {expected}"))
+}
+
+fn socket_folder() -> &'static str {
+    if Path::new("/var/run/postgresql").is_dir() { "/var/run/postgresql" } else { "/tmp" }
 }
 
 #[cfg(test)]
@@ -195,25 +198,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_forms_give_the_same_settings() {
-        for conninfo in [
-            "postgres://mo%20ver:p%40ss'w@[::1]:6000/shop?sslmode=require",
-            "postgresql://mo ver:p@ss'w@/shop?host=::1&port=6000&sslmode=require",
-            r"host=::1 port = 6000 user='mo ver' password='p@ss\'w'  dbname=shop sslmode=require",
-        ] {
-            let e = Endpoint::parse(conninfo).unwrap();
-            let found = (e.host.as_str(), e.port, e.user.as_str(), e.get("password"), e.dbname.as_str(), e.sslmode);
-            assert_eq!(found, ("::1", 6000, "mo ver", Some("p@ss'w"), "shop", SslMode::Require));
-        }
-    }
-
-    #[test]
     fn errors_never_quote_the_password() {
         for conninfo in [
             "postgres://u:hunter2/x@db/shop",
             "mysql://u:hunter2@db/x?a=b",
             "password='hunter2",
-            "postgres://u:hunter2@a,b/x",
+            "postgres://u:hunter2@a/x?sslmode=on",
         ] {
             let error = Endpoint::parse(conninfo).err().expect(conninfo);
             assert!(!error.message.contains("hunter2"), "{error}");

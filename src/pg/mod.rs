@@ -1,16 +1,22 @@
 //! Talking to PostgreSQL: connections, quoting, COPY framing, replication and pgoutput.
 
+mod conninfo;
 pub mod copy;
 mod endpoint;
+mod handover;
+mod login;
 pub mod pgoutput;
 pub mod programs;
 pub mod replication;
 mod session;
 pub mod sql;
 mod tls;
+mod wire;
 
 pub use endpoint::Endpoint;
-pub use session::{Access, NO_TRANSACTION_TIMEOUT, Session, VALUE_SETTINGS};
+pub use handover::Carrier;
+pub use login::{Access, Login, VALUE_SETTINGS};
+pub use session::Session;
 
 use crate::error::Error;
 use std::fmt;

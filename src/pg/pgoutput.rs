@@ -1,5 +1,6 @@
-//! The messages of `pgoutput`, protocol version 1, with values as text.
+//! The messages of `pgoutput`, protocol version 1.
 
+use super::copy::Format;
 use super::{EPOCH_MICROS, Lsn};
 use crate::error::{Error, Result};
 use bytes::Buf;
@@ -9,7 +10,8 @@ pub enum Cell<'a> {
     Null,
     /// A value stored out of line that this update did not touch, and so did not log.
     Unchanged,
-    Text(&'a [u8]),
+    /// In the format that the stream was started with.
+    Value(&'a [u8]),
 }
 
 #[derive(Debug, PartialEq)]
@@ -24,8 +26,6 @@ pub enum Message<'a> {
     },
     Relation {
         id: u32,
-        schema: &'a str,
-        name: &'a str,
         columns: Vec<Column<'a>>,
     },
     Insert {
@@ -42,7 +42,9 @@ pub enum Message<'a> {
         relation: u32,
         old: Old<'a>,
     },
-    Truncate,
+    Truncate {
+        relations: Vec<u32>,
+    },
     /// From `pg_logical_emit_message`.
     Note {
         prefix: &'a [u8],
@@ -83,12 +85,12 @@ impl<'a> Input<'a> {
                 Message::Commit { end, unix_micros: self.0.try_get_i64().ok()?.checked_add(EPOCH_MICROS)? }
             }
             b'R' => {
-                let (id, schema, name, _identity) = (self.word()?, self.name()?, self.name()?, self.byte()?);
+                let (id, _schema, _name, _identity) = (self.word()?, self.name()?, self.name()?, self.byte()?);
                 let columns = (0..self.0.try_get_u16().ok()?).map(|_| {
                     let (flags, name, _type) = (self.byte()?, self.name()?, self.take(8)?);
                     Some(Column { name, in_identity: flags & 1 == 1 })
                 });
-                Message::Relation { id, schema, name, columns: columns.collect::<Option<_>>()? }
+                Message::Relation { id, columns: columns.collect::<Option<_>>()? }
             }
             b'I' => Message::Insert { relation: self.word()?, new: self.new_tuple()? },
             b'U' => {
@@ -97,7 +99,10 @@ impl<'a> Input<'a> {
                 Message::Update { relation, old, new: self.new_tuple()? }
             }
             b'D' => Message::Delete { relation: self.word()?, old: self.old_tuple()? },
-            b'T' => Message::Truncate,
+            b'T' => {
+                let (count, _options) = (self.word()?, self.byte()?);
+                Message::Truncate { relations: (0..count).map(|_| self.word()).collect::<Option<_>>()? }
+            }
             b'M' => {
                 self.take(9)?;
                 Message::Note { prefix: self.terminated()?, content: self.counted()? }
@@ -127,7 +132,7 @@ impl<'a> Input<'a> {
             cells.push(match self.byte()? {
                 b'n' => Cell::Null,
                 b'u' => Cell::Unchanged,
-                b't' => Cell::Text(self.counted()?),
+                b't' | b'b' => Cell::Value(self.counted()?),
                 _ => return None,
             });
         }
@@ -161,8 +166,16 @@ impl<'a> Input<'a> {
     }
 }
 
-/// The fields of a row as `row::text` writes it; `None` is NULL.
-pub fn record_fields(record: &[u8]) -> Option<Vec<Option<Vec<u8>>>> {
+/// The fields of a row as `row::text` or `record_send` writes it; `None` is NULL.
+pub fn record_fields(format: Format, record: &[u8]) -> Option<Vec<Option<Vec<u8>>>> {
+    if format == Format::Binary {
+        let mut input = Input(record);
+        let fields = (0..input.word()?).map(|_| match (input.word()?, input.word()?) {
+            (_type, u32::MAX) => Some(None),
+            (_type, len) => Some(Some(input.take(len as usize)?.to_vec())),
+        });
+        return fields.collect();
+    }
     let mut bytes = record.strip_prefix(b"(")?.strip_suffix(b")")?.iter().copied().peekable();
     let mut fields = vec![None::<Vec<u8>>];
     let mut quoted = false;
@@ -185,26 +198,63 @@ pub fn record_fields(record: &[u8]) -> Option<Vec<Option<Vec<u8>>>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
 
     const UPDATE: &[u8] = b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02t\0\0\0\x0222u";
 
     #[test]
     fn an_update_keeps_its_old_key_and_its_gaps() {
-        let old = Some(Old { full: false, cells: vec![Cell::Text(b"1"), Cell::Null] });
+        let old = Some(Old { full: false, cells: vec![Cell::Value(b"1"), Cell::Null] });
         assert_eq!(
             parse(UPDATE).unwrap(),
-            Message::Update { relation: 7, old, new: vec![Cell::Text(b"22"), Cell::Unchanged] }
+            Message::Update { relation: 7, old, new: vec![Cell::Value(b"22"), Cell::Unchanged] }
         );
     }
 
-    #[test]
-    fn a_cut_message_is_an_error() {
-        assert!((0..UPDATE.len()).all(|len| parse(&UPDATE[..len]).is_err()));
+    /// A whole message of each kind that has parts of varying length.
+    fn message() -> impl Strategy<Value = Vec<u8>> {
+        let counted = |bytes: &[u8]| [&(bytes.len() as u32).to_be_bytes(), bytes].concat();
+        let tuple = vec(any::<Option<Vec<u8>>>(), 0..5).prop_map(move |cells| {
+            let framed = cells
+                .iter()
+                .flat_map(|cell| cell.as_ref().map_or(b"n".to_vec(), |value| [b"b", &counted(value)[..]].concat()));
+            (cells.len() as u16).to_be_bytes().into_iter().chain(framed).collect::<Vec<u8>>()
+        });
+        (0..6, tuple.clone(), tuple, "[a-z]{0,9}").prop_map(move |(kind, old, new, name)| match kind {
+            0 => [b"I1234N", &new[..]].concat(),
+            1 => [b"U1234O", &old[..], b"N", &new].concat(),
+            2 => [b"D1234K", &old[..]].concat(),
+            3 => [b"M123456789", name.as_bytes(), b"\0", &counted(&new)].concat(),
+            4 => [b"R1234s\0t\0d\0\x01\x01", name.as_bytes(), b"\012345678"].concat(),
+            _ => b"T\0\0\0\x02\012345678".to_vec(),
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn a_cut_message_is_an_error(message in message(), cut: prop::sample::Index) {
+            prop_assert!(parse(&message).is_ok());
+            prop_assert!(parse(&message[..cut.index(message.len())]).is_err());
+        }
+
+        /// A change inside a value leaves a valid message, which must then be another one.
+        #[test]
+        fn a_garbled_message_never_panics(message in message(), at: prop::sample::Index, flip in 1..=255u8) {
+            let mut garbled = message.clone();
+            let at = at.index(message.len());
+            garbled[at] ^= flip;
+            let _ = [Format::Binary, Format::Text].map(|format| record_fields(format, &garbled));
+            let parsed = parse(&garbled);
+            if b"IUD".contains(&message[0]) {
+                prop_assert!(parsed.ok() != parse(&message).ok() || message[at] == b'b');
+            }
+        }
     }
 
     #[test]
     fn a_record_tells_null_from_empty() {
-        let fields = record_fields(br#"(1,,"","a,""b""\\",")")"#).unwrap();
+        let fields = record_fields(Format::Text, br#"(1,,"","a,""b""\\",")")"#).unwrap();
         let text = |text: &str| Some(text.as_bytes().to_vec());
         assert_eq!(fields, [text("1"), None, text(""), text(r#"a,"b"\"#), text(")")]);
     }

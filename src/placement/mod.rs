@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A shard's place among the sorted names of a move's shards.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub usize);
 
 /// A placement as a plan states it, with the defaults filled in. The map publishes this form.
@@ -153,19 +153,21 @@ impl Placement {
         }
     }
 
-    /// Every pair of owners that one key can have here and under `other`. Exact where the two
-    /// share a hash and a kind of rule; otherwise every pair is taken to be possible.
-    fn pairs(&self, other: &Self) -> BTreeSet<(ShardId, ShardId)> {
+    /// Every pair of owners that one row can have here and under `other`. Exact where the two share
+    /// a key, a hash and a kind of rule; otherwise every pair is taken to be possible.
+    fn pairs(&self, other: &Self, same_key: bool) -> BTreeSet<(ShardId, ShardId)> {
         fn overlaps<T: Ord>(ours: &[T], theirs: &[T]) -> Vec<(usize, usize)> {
             let index = |bounds: &[T], at: &T| bounds.partition_point(|bound| bound <= at);
             ours.iter().chain(theirs).map(|at| (index(ours, at), index(theirs, at))).chain([(0, 0)]).collect()
         }
         let (n, m) = (self.owners.len(), other.owners.len());
+        let every = || self.shards.iter().flat_map(|&a| other.shards.iter().map(move |&b| (a, b))).collect();
         let indexes = match (&self.rule, &other.rule) {
+            _ if !same_key => return every(),
             (Rule::TokenBounds(a, ours), Rule::TokenBounds(b, theirs)) if a == b => overlaps(ours, theirs),
             (Rule::TextBounds(ours), Rule::TextBounds(theirs)) => overlaps(ours, theirs),
             (Rule::Remainder(a), Rule::Remainder(b)) if a == b => (0..n * m).map(|t| (t % n, t % m)).collect(),
-            _ => return self.shards.iter().flat_map(|&a| other.shards.iter().map(move |&b| (a, b))).collect(),
+            _ => return every(),
         };
         let keyed = indexes.into_iter().map(|(i, j)| (self.owners[i], other.owners[j]));
         keyed.chain(self.null_owner.zip(other.null_owner)).collect()

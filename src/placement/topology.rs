@@ -33,7 +33,7 @@ impl fmt::Display for Side {
 }
 
 /// A key's owner under each placement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Homes {
     pub from: ShardId,
     pub to: ShardId,
@@ -60,16 +60,21 @@ pub struct Topology {
     to: Placement,
     /// The `(from, to)` owners that a moving row can have.
     flows: BTreeSet<(ShardId, ShardId)>,
-    has_reference_tables: bool,
 }
 
 impl Topology {
-    pub fn new(from: Spec, to: Spec, has_reference_tables: bool) -> Self {
+    /// `same_key` is false if any table changes its shard key.
+    pub fn new(from: Spec, to: Spec, same_key: bool) -> Self {
         let names: BTreeSet<_> = from.names().chain(to.names()).cloned().collect();
         let names: Vec<_> = names.into_iter().collect();
         let (from, to) = (Placement::new(from, &names), Placement::new(to, &names));
-        let flows = from.pairs(&to).into_iter().filter(|(a, b)| a != b).collect();
-        Self { names, from, to, flows, has_reference_tables }
+        let flows = from.pairs(&to, same_key).into_iter().filter(|(a, b)| a != b).collect();
+        Self { names, from, to, flows }
+    }
+
+    /// For a table that moves whole.
+    pub fn add_flow(&mut self, homes: Homes) {
+        self.flows.extend((homes.from != homes.to).then_some((homes.from, homes.to)));
     }
 
     pub fn names(&self) -> &[String] {
@@ -129,7 +134,7 @@ impl Topology {
     /// The shards that `source` sends to while `side` owns writes.
     pub fn targets(&self, side: Side, source: ShardId) -> BTreeSet<ShardId> {
         let rows = self.flows.iter().filter_map(|&(from, to)| Homes { from, to }.target(side, source));
-        let leads = self.has_reference_tables && source == self.leader(side);
+        let leads = source == self.leader(side);
         rows.chain(if leads { self.followers(side) } else { Vec::new() }).collect()
     }
 

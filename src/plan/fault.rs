@@ -37,8 +37,16 @@ impl Fault {
 
 impl From<toml::de::Error> for Fault {
     fn from(error: toml::de::Error) -> Self {
-        let message =
-            error.message().replace("unknown field", "unknown setting").replace("missing field", "missing setting");
+        let mut message = error.message().replace("missing field", "missing setting");
+        // serde writes: unknown field `typed`, expected one of `a`, `b`
+        if let Some(rest) = message.strip_prefix("unknown field ") {
+            let mut quoted = rest.split('`').skip(1).step_by(2);
+            let typed = quoted.next().unwrap_or_default();
+            message = match super::settings::suggestion(typed, quoted) {
+                Some(suggestion) => format!("unknown setting `{typed}`{suggestion}"),
+                None => format!("unknown setting {rest}"),
+            };
+        }
         Self { kind: Kind::Usage, span: error.span().unwrap_or_default(), message }
     }
 }

@@ -115,7 +115,10 @@ impl Plan {
         let tables = Tables::read(&file.tables)?;
         let from = placement::read(&file.from, &file.shards)?;
         let to = placement::read(&file.to, &file.shards)?;
-        let topology = Topology::new(from, to, tables.has_reference());
+        let mut topology = Topology::new(from, to, !tables.changes_a_key());
+        for rule in file.tables.values() {
+            tables::add_flow(rule, &mut topology)?;
+        }
         if topology.moves_nothing() {
             return Err(Fault::at(
                 &file.to,
@@ -178,6 +181,7 @@ impl Plan {
             "from": self.topology.placement(Side::From).spec(),
             "to": self.topology.placement(Side::To).spec(),
             "sequences": self.sequences,
+            "flows": self.topology.all().map(|shard| self.topology.neighbours(shard)).collect::<Vec<_>>(),
         })
     }
 }

@@ -50,7 +50,9 @@ pub fn read(place: &Spanned<Section>, known: &BTreeMap<Text, Text>) -> Result<Sp
     for shard in shards.iter().chain(&section.null_key) {
         settings::name(shard)?;
         if !known.contains_key(shard.get_ref().as_str()) {
-            return Err(Fault::at(shard, format!("shard `{shard}` is not in `[shards]`")));
+            let help = settings::suggestion(shard.get_ref(), known.keys().map(|name| name.get_ref().as_str()))
+                .unwrap_or_default();
+            return Err(Fault::at(shard, format!("shard `{shard}` is not in `[shards]`{help}")));
         }
     }
     if kind == Kind::Single && shards.len() > 1 {

@@ -25,7 +25,17 @@ pub fn word<T: Copy>(text: &Text, known: &[(&str, T)], later: &[&str]) -> Result
         return Err(Fault::unsupported(text, &format!("`{word}`")));
     }
     let names: Vec<_> = known.iter().map(|(name, _)| format!("`{name}`")).collect();
-    Err(Fault::at(text, format!("unknown value `{word}`, expected {}", names.join(" or "))))
+    let help = suggestion(&word, known.iter().map(|(name, _)| *name))
+        .unwrap_or_else(|| format!(", expected {}", names.join(" or ")));
+    Err(Fault::at(text, format!("unknown value `{word}`{help}")))
+}
+
+/// The end of a message that names the nearest of `known`, if one is near.
+pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let typed = typed.to_lowercase();
+    let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&typed, &name.to_lowercase()), name));
+    let (_, nearest) = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    Some(format!("; did you mean `{nearest}`?"))
 }
 
 pub fn rate(text: &Text) -> Result<Option<NonZeroU64>, Fault> {

@@ -1,6 +1,7 @@
 //! The `[tables]` section, and names as SQL writes them.
 
-use super::{Fault, Text};
+use super::{Fault, Text, settings};
+use crate::placement::{Homes, Side, Topology};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -26,25 +27,38 @@ impl fmt::Display for TableName {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum TableRule {
-    /// Sharded by this column.
-    Key(String),
+    /// Sharded by these columns under each placement.
+    Key {
+        from: Vec<String>,
+        to: Vec<String>,
+    },
+    /// Whole on one shard under each.
+    Home {
+        from: String,
+        to: String,
+    },
     Reference,
     Ignore,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tables {
-    #[serde(serialize_with = "pairs")]
+    #[serde(serialize_with = "as_pairs", deserialize_with = "from_pairs")]
     pub named: BTreeMap<TableName, TableRule>,
     /// The rule of `"*"`.
     pub others: Option<TableRule>,
 }
 
-fn pairs<S: serde::Serializer>(named: &BTreeMap<TableName, TableRule>, to: S) -> Result<S::Ok, S::Error> {
+/// JSON has only text for keys.
+fn as_pairs<S: serde::Serializer>(named: &BTreeMap<TableName, TableRule>, to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(named)
+}
+
+fn from_pairs<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeMap<TableName, TableRule>, D::Error> {
+    Vec::deserialize(from).map(BTreeMap::from_iter)
 }
 
 impl Tables {
@@ -77,43 +91,68 @@ impl Tables {
         self.named.get(table).or(self.others.as_ref())
     }
 
-    pub(super) fn has_reference(&self) -> bool {
-        self.named.values().chain(&self.others).any(|rule| *rule == TableRule::Reference)
+    pub fn changes_a_key(&self) -> bool {
+        self.named.values().chain(&self.others).any(|rule| matches!(rule, TableRule::Key { from, to } if from != to))
     }
 }
 
-fn read_rule(rule: &Spanned<Value>) -> Result<TableRule, Fault> {
-    let column = |written: &str| match identifiers(written).as_deref() {
-        Some([column]) => Ok(TableRule::Key(column.clone())),
-        _ => Err(Fault::at(rule, "expected a column's name as in SQL: \"tenant_id\" or '\"Tenant Id\"'")),
+/// Gives the topology the flow of a `home` table.
+pub(super) fn add_flow(rule: &Spanned<Value>, topology: &mut Topology) -> Result<(), Fault> {
+    let TableRule::Home { from, to } = read_rule(rule)? else { return Ok(()) };
+    let shard = |side: Side, name: &str| {
+        let found = topology.id(name).filter(|&shard| topology.serves(side, shard));
+        found.ok_or_else(|| Fault::at(rule, format!("this table's home `{name}` is not a shard of `[{side}]`")))
     };
-    let expected = "expected a column's name, { reference = true } or { ignore = true }";
-    match rule.get_ref() {
-        Value::String(name) => column(name),
-        Value::Array(parts) => match parts.as_slice() {
-            [Value::String(name)] => column(name),
-            [_, _, ..] => Err(Fault::unsupported(rule, "a compound key")),
-            _ => Err(Fault::at(rule, expected)),
-        },
-        Value::Table(settings) => {
-            let settings: Vec<_> = settings.iter().map(|(name, value)| (name.as_str(), value.as_bool())).collect();
-            match settings.as_slice() {
-                [("reference", Some(true))] => Ok(TableRule::Reference),
-                [("ignore", Some(true))] => Ok(TableRule::Ignore),
-                [("home", _)] => Err(Fault::unsupported(rule, "a `home` table")),
-                [("from", _), ("to", _)] | [("to", _), ("from", _)] => {
-                    Err(Fault::unsupported(rule, "changing the shard key"))
-                }
-                [(name, _)] if !["reference", "ignore"].contains(name) => Err(Fault::at(
-                    rule,
-                    format!(
-                        "unknown setting `{name}`, {expected}; a name with a schema goes in quotes: \"billing.invoices\""
-                    ),
-                )),
-                _ => Err(Fault::at(rule, expected)),
+    topology.add_flow(Homes { from: shard(Side::From, &from)?, to: shard(Side::To, &to)? });
+    Ok(())
+}
+
+fn read_rule(rule: &Spanned<Value>) -> Result<TableRule, Fault> {
+    let expected =
+        "expected a shard key, { from = …, to = … }, { home = … }, { reference = true } or { ignore = true }";
+    let key = |value: &Value| {
+        let parts = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let column = |part: &Value| {
+            identifiers(part.as_str()?).and_then(|parts| <[String; 1]>::try_from(parts).ok()).map(|[column]| column)
+        };
+        let columns =
+            parts.iter().map(column).collect::<Option<Vec<_>>>().filter(|columns| (1..=32).contains(&columns.len()));
+        columns.ok_or_else(|| {
+            Fault::at(rule, "expected a column's name as in SQL, \"tenant_id\" or '\"Tenant Id\"', or a list of them")
+        })
+    };
+    // What stands for `from` and for `to`: one value for both, or one each.
+    fn sides(value: &Value) -> Option<[&Value; 2]> {
+        let Some(pair) = value.as_table() else { return Some([value; 2]) };
+        pair.get("from").zip(pair.get("to")).filter(|_| pair.len() == 2).map(<[_; 2]>::from)
+    }
+    if let Some([from, to]) = sides(rule.get_ref()) {
+        return Ok(TableRule::Key { from: key(from)?, to: key(to)? });
+    }
+    let settings: Vec<_> =
+        rule.get_ref().as_table().into_iter().flatten().map(|(name, value)| (name.as_str(), value)).collect();
+    let known = ["reference", "ignore", "home", "from", "to"];
+    match settings[..] {
+        [("reference", Value::Boolean(true))] => Ok(TableRule::Reference),
+        [("ignore", Value::Boolean(true))] => Ok(TableRule::Ignore),
+        [("home", home)] => match sides(home) {
+            Some([Value::String(from), Value::String(to)]) => {
+                Ok(TableRule::Home { from: from.clone(), to: to.clone() })
             }
-        }
-        _ => Err(Fault::at(rule, expected)),
+            _ => Err(Fault::at(rule, "expected home = \"s0\", or home = { from = \"s0\", to = \"s1\" }")),
+        },
+        _ => Err(Fault::at(
+            rule,
+            match settings.iter().find(|(name, _)| !known.contains(name)) {
+                Some((name, _)) => match settings::suggestion(name, known) {
+                    Some(suggestion) => format!("unknown setting `{name}`{suggestion}"),
+                    None => format!(
+                        "unknown setting `{name}`; a table's name with its schema goes in quotes: \"billing.invoices\""
+                    ),
+                },
+                None => expected.to_owned(),
+            },
+        )),
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the checks found, each with its remedy.
 
 use crate::error::{Error, Kind, Result};
+use crate::placement::Side;
 use serde::Serialize;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard};
@@ -21,6 +22,8 @@ impl fmt::Display for Finding {
 struct Lists {
     problems: Vec<Finding>,
     warnings: Vec<Finding>,
+    #[serde(skip)]
+    problems_met: usize,
 }
 
 /// Checks that run at once all add to it.
@@ -34,7 +37,9 @@ impl Findings {
     }
 
     pub(super) fn problem(&self, message: impl Into<String>, remedy: impl Into<String>) {
-        add(&mut self.lists().problems, message.into(), remedy.into());
+        let mut lists = self.lists();
+        lists.problems_met += 1;
+        add(&mut lists.problems, message.into(), remedy.into());
     }
 
     pub(super) fn warning(&self, message: impl Into<String>, remedy: impl Into<String>) {
@@ -45,8 +50,9 @@ impl Findings {
         self.lists().warnings.clone()
     }
 
-    pub(super) fn passed(&self) -> bool {
-        self.lists().problems.is_empty()
+    /// With repeats, so that a check can tell whether it has met any.
+    pub(super) fn problems_met(&self) -> usize {
+        self.lists().problems_met
     }
 
     /// Refuses a move that has not started, if there is any problem.
@@ -55,8 +61,14 @@ impl Findings {
     }
 
     /// Stops a move under way, if there is any problem.
-    pub(super) fn obstacle(&self) -> Result<()> {
-        self.error(Kind::Blocked, "the move cannot go on")
+    pub(super) fn obstacle(&self, side: Side) -> Result<()> {
+        self.error(
+            Kind::Blocked,
+            match side {
+                Side::From => "the switch waits for these to be put right",
+                Side::To => "there is no rollback until these are put right (`reshard complete --force` gives it up)",
+            },
+        )
     }
 
     fn error(&self, kind: Kind, heading: &str) -> Result<()> {

@@ -1,55 +1,95 @@
 //! Checks that read rows.
 
 use super::{Shard, Survey};
-use crate::catalog::{self, Layout, Table};
-use crate::error::Result;
+use crate::catalog::{self, File, Layout, Route, Table};
+use crate::error::{Kind, Result};
 use crate::fleet::each;
+use crate::pg::copy::{Format, Reader};
 use crate::pg::sql;
-use crate::placement::{Key, Side};
+use crate::placement::{ShardId, Side};
 use crate::verify::Comparison;
+use std::collections::BTreeSet;
 
-/// A wrong `[from]` would have the guards turn away good writes, and leave rows behind.
-pub async fn placed_by_from(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
-    let tables: Vec<_> = layout.tables.iter().filter(|table| table.key_type.is_some()).collect();
+pub async fn check(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
     let on_shard = async |shard: &Shard| {
-        let files = catalog::files(&shard.session, tables.iter().map(|table| &table.name)).await?;
-        for (table, file) in tables.iter().zip(files) {
-            keys_in(survey, shard, table, file).await?;
+        let files = catalog::files(&shard.session, layout.tables.iter().map(|table| &table.name)).await?;
+        for (table, file) in layout.tables.iter().zip(files).filter(|(_, file)| file.pages > 0) {
+            if readable(survey, shard, table).await? {
+                placed_by_from(survey, shard, table, file).await?;
+                pass_checks(survey, shard, table).await?;
+            }
         }
         Ok(())
     };
-    each(survey.serving(Side::From), on_shard).await.map(drop)
+    let problems = survey.findings.problems_met();
+    each(survey.serving(), on_shard).await?;
+    let unreadable = survey.leader().server.encoding == "SQL_ASCII" && survey.findings.problems_met() > problems;
+    if unreadable { Ok(()) } else { references_agree(survey, layout).await }
 }
 
-async fn keys_in(survey: &Survey<'_>, shard: &Shard, table: &Table, file: catalog::File) -> Result<()> {
-    let (fleet, column) = (survey.fleet, &table.columns[0].name);
-    let (topology, key) = (fleet.topology(), sql::ident(column));
-    let nullable = shard.catalog.relations[&table.name].column(column).is_some_and(|column| !column.not_null);
-    let only = match topology.placement(Side::From).needs_key() {
-        true => "true".to_owned(),
-        false if nullable && topology.homes(Key::Null).is_none() => format!("{key} IS NULL"),
-        false => return Ok(()),
+/// Rows travel as UTF-8, and a `SQL_ASCII` database takes any bytes for text.
+async fn readable(survey: &Survey<'_>, shard: &Shard, table: &Table) -> Result<bool> {
+    if shard.server.encoding != "SQL_ASCII" {
+        return Ok(true);
+    }
+    match shard
+        .session
+        .batch(&format!("SELECT count(convert_to(ROW(t.*)::text, 'UTF8')) FROM ONLY {} t", table.sql()))
+        .await
+    {
+        Err(error) if error.kind == Kind::Blocked => {
+            let message =
+                format!("table {} holds text that is not UTF-8, in a SQL_ASCII database ({error})", table.name);
+            survey.findings.problem(message, "Convert those values to UTF-8.");
+            Ok(false)
+        }
+        read => read.map(|()| true),
+    }
+}
+
+/// A wrong `[from]` would have the guards turn away good writes, and leave rows behind.
+async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file: File) -> Result<()> {
+    let (fleet, topology) = (survey.fleet, survey.fleet.topology());
+    let place = format!("table {} on shard {}", table.name, survey.name(shard));
+    let [from_key, to_key] = Side::BOTH.map(|side| table.key_text(side, "t"));
+    let relation = &shard.catalog.relations[&table.name];
+    let nullable =
+        table.routing().iter().any(|column| relation.column(&column.name).is_some_and(|column| !column.not_null));
+    let suspects = match table.route {
+        Route::Home(homes) if homes.from != shard.id => "true".to_owned(),
+        Route::Keyed { .. } if topology.placement(Side::From).needs_key() => "true".to_owned(),
+        Route::Keyed { .. } if nullable && table.owner(topology, Side::To, None).is_none() => {
+            format!("{to_key} IS NULL")
+        }
+        _ => return Ok(()),
     };
-    let (place, throttle) = (format!("table {} on shard {}", table.name, survey.name(shard)), fleet.throttle(shard.id));
+    let throttle = fleet.throttle(shard.id);
     fleet.progress.update(|reading| reading.total += u64::from(file.pages) * u64::from(file.page_bytes));
     for pages in throttle.ranges(file, 0..file.pages) {
         let bytes = pages.len() as u64 * u64::from(file.page_bytes);
         let query = format!(
-            "SELECT {key}::text FROM ONLY {} WHERE {} AND {only} GROUP BY {key}",
+            "SELECT DISTINCT {from_key}, {to_key} IS NULL FROM ONLY {} t WHERE {} AND {suspects}",
             table.sql(),
             catalog::in_pages(&pages)
         );
-        let (values, ()) = tokio::join!(shard.session.texts(&query), throttle.take(bytes));
+        let (rows, ()) = tokio::join!(shard.session.query(&query, &[]), throttle.take(bytes));
         fleet.progress.update(|reading| reading.done += bytes);
-        for value in values? {
-            let key = table.key_type.and_then(|key_type| Key::from_text(key_type, value.as_deref().map(str::as_bytes)));
-            match key.and_then(|key| topology.homes(key)) {
-                Some(homes) if homes.from == shard.id => continue,
-                Some(homes) => survey.findings.problem(
-                    format!("{place} has rows with {}, which `[from]` puts on {}", table.label(&[value]), fleet.name(homes.from)),
+        for row in rows? {
+            let key: Option<&str> = row.get(0);
+            let unplaced = (row.get(1) && table.owner(topology, Side::To, None).is_none()).then_some(Side::To);
+            match (table.owner(topology, Side::From, key.map(str::as_bytes)), unplaced) {
+                (Some(owner), None) if owner == shard.id => continue,
+                (Some(owner), None) if table.routing().is_empty() => {
+                    survey.findings.problem(format!("{place} has rows, and its home is {}", fleet.name(owner)), "Move or delete those rows, or give the table a shard key.");
+                }
+                (Some(owner), None) => survey.findings.problem(
+                    format!("{place} has rows with {}, which `[from]` puts on {}", table.key_label(Side::From, key), fleet.name(owner)),
                     "Make `[from]` describe the sharding in use: its scheme, hash and order of shards. If it does, move or delete those rows.",
                 ),
-                None => survey.findings.problem(format!("{place} has rows whose {column} is NULL"), "Fill it in, or name their shard with null_key in `[from]` and `[to]`."),
+                (_, side) => survey.findings.problem(
+                    format!("{place} has rows with {}", table.key_label(side.unwrap_or(Side::From), None)),
+                    "Fill the key in, or name their shard with null_key in `[from]` and `[to]`.",
+                ),
             }
             return Ok(());
         }
@@ -57,7 +97,46 @@ async fn keys_in(survey: &Survey<'_>, shard: &Shard, table: &Table, file: catalo
     Ok(())
 }
 
-pub async fn references_agree(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
+/// A check that is `NOT VALID` spares the rows that were there, but not those that arrive.
+async fn pass_checks(survey: &Survey<'_>, shard: &Shard, table: &Table) -> Result<()> {
+    let (topology, format) = (survey.fleet.topology(), Format::Text);
+    for target in table.targets(topology, Side::From, shard.id).into_iter().map(|target| &survey.shards[target.0]) {
+        for (name, condition) in
+            target.catalog.relations.get(&table.name).iter().flat_map(|relation| &relation.unvalidated_checks)
+        {
+            let query = format!(
+                "SELECT {}, {} FROM ONLY {} t WHERE NOT ({condition})",
+                table.key_text(Side::To, "t"),
+                table.key_json(),
+                table.sql()
+            );
+            // The condition's functions may rely on the database's own search path.
+            let session = survey.fleet.connect(shard.id, "check", crate::pg::Access::Control).await?;
+            let mut reader = Reader::open(&session, &query, format).await?;
+            while let Some(row) = reader.next().await? {
+                let fields = format.fields(&row)?;
+                if table.is_reference()
+                    || table.owner(topology, Side::To, format.value(fields, 0)?.as_deref()) == Some(target.id)
+                {
+                    let row =
+                        table.label(&serde_json::from_slice::<Vec<_>>(&format.value(fields, 1)?.unwrap_or_default())?);
+                    let message = format!(
+                        "table {}: row {row} breaks the check {name}, which shard {} enforces on new rows",
+                        table.name,
+                        survey.name(target)
+                    );
+                    survey
+                        .findings
+                        .problem(message, "Correct such rows, or drop the check there until the move is complete.");
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn references_agree(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
     let report = Comparison::peers(survey.fleet, Side::From, &layout.tables).await?.report(survey.fleet.topology());
     if !report.lines().is_empty() {
         let lines = sql::join(report.lines().iter().take(10), "\n      ");
@@ -69,17 +148,16 @@ pub async fn references_agree(survey: &Survey<'_>, layout: &Layout) -> Result<()
     Ok(())
 }
 
-pub async fn targets_empty(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
+/// The new shards that hold rows, which is a problem unless it is `allowed`.
+pub async fn loaded_targets(survey: &Survey<'_>, layout: &Layout, allowed: bool) -> Result<BTreeSet<ShardId>> {
     let on_shard = async |shard: &Shard| {
-        for table in occupied(shard, layout).await? {
+        let occupied =
+            layout.occupied(&shard.session, |table| shard.catalog.relations.contains_key(&table.name)).await?;
+        for table in occupied.iter().filter(|_| !allowed) {
             let message = format!("table {} on the new shard {} already holds rows", table.name, survey.name(shard));
             survey.findings.problem(message, "Empty it, or give the shard an empty database.");
         }
-        Ok(())
+        Ok((!occupied.is_empty()).then_some(shard.id))
     };
-    each(survey.new_shards(), on_shard).await.map(drop)
-}
-
-pub async fn occupied<'a>(shard: &Shard, layout: &'a Layout) -> Result<Vec<&'a Table>> {
-    layout.occupied(&shard.session, |table| shard.catalog.relations.contains_key(&table.name)).await
+    Ok(each(survey.out_of_service(), on_shard).await?.into_iter().flatten().collect())
 }

@@ -5,31 +5,41 @@ use crate::catalog::{self, Sequence, SequenceShape};
 use crate::error::Result;
 use crate::fleet::each;
 use crate::pg::sql;
-use crate::placement::Side;
-use crate::plan::{SequenceMode, TableRule};
+use crate::plan::{SequenceMode, TableName, TableRule};
 use crate::schema::sequences::stride;
+use std::collections::BTreeMap;
 
-const LEAVE: &str = "set sequences = \"leave\" and see to the sequences yourself";
-
+/// Those of a move under way keep what was chosen for them.
 pub async fn resolve(survey: &Survey<'_>) -> Result<Vec<Sequence>> {
-    let (leader, mode) = (survey.leader(Side::From), survey.fleet.plan.sequences);
+    let (leader, mode) = (survey.leader(), survey.fleet.plan.sequences);
     if mode == SequenceMode::Leave {
         return Ok(Vec::new());
     }
-    for shard in survey.serving(Side::From) {
-        for name in shard.catalog.sequences.keys().filter(|&name| !leader.catalog.sequences.contains_key(name)) {
+    let ours = |name: &&TableName| survey.earlier.is_none_or(|layout| !layout.strangers.contains(name));
+    for shard in survey.serving() {
+        for name in
+            shard.catalog.sequences.keys().filter(ours).filter(|&name| !leader.catalog.sequences.contains_key(name))
+        {
             let message =
                 format!("sequence {name} is on shard {} and not on {}", survey.name(shard), survey.name(leader));
-            survey.findings.problem(message, format!("Create it there, or {LEAVE}."));
+            survey.findings.problem(message, "Create it there.");
         }
     }
-    let shapes: Vec<_> = leader.catalog.sequences.values().filter(|shape| usable(survey, shape)).collect();
-    let next = each(&survey.shards, async |shard| match survey.fleet.topology().serves(Side::From, shard.id) {
-        true => catalog::next_values(&shard.session, shapes.iter().map(|shape| &shape.name)).await,
+    let chosen: BTreeMap<_, _> =
+        survey.earlier.iter().flat_map(|layout| &layout.sequences).map(|sequence| (&sequence.name, sequence)).collect();
+    let all = leader
+        .catalog
+        .sequences
+        .values()
+        .filter(|shape| ours(&&shape.name) && (!survey.building || chosen.contains_key(&shape.name)));
+    let (old, new): (Vec<_>, Vec<_>) =
+        all.filter(|shape| usable(survey, shape)).partition(|shape| chosen.contains_key(&shape.name));
+    let next = each(&survey.shards, async |shard| match survey.serves(shard) {
+        true => catalog::next_values(&shard.session, new.iter().map(|shape| &shape.name)).await,
         false => Ok(Vec::new()),
     })
     .await?;
-    let resolve = |(index, shape): (usize, &&SequenceShape)| {
+    let choose = |(index, shape): (usize, &&SequenceShape)| {
         // The application writes a reference table on every shard, and must get the same id on each.
         let reference = |name| {
             leader
@@ -38,40 +48,52 @@ pub async fn resolve(survey: &Survey<'_>) -> Result<Vec<Sequence>> {
                 .get(name)
                 .is_some_and(|table| tables::rule(survey, table) == Some(TableRule::Reference))
         };
-        let interleaved =
-            mode == SequenceMode::Interleave && (shape.tables.is_empty() || !shape.tables.iter().all(reference));
+        let in_step = !shape.tables.is_empty() && shape.tables.iter().all(reference);
         let next: Vec<_> = next.iter().map(|values| values.get(index).copied()).collect();
+        let interleaved = mode == SequenceMode::Interleave && !in_step;
         let stride = interleaved.then(|| stride(shape.increment, &next)).flatten();
+        let topology = survey.fleet.topology();
         if interleaved {
             enough_left(survey, shape, &next, stride.as_ref().map(|stride| stride.increment));
+        } else if shape.cached && !in_step && topology.all().any(|shard| topology.stays(shard)) {
+            let message = format!(
+                "sequence {} has a cache, so sessions on a shard that stays could issue ids that arriving rows have",
+                shape.name
+            );
+            survey.findings.problem(message, "Give it CACHE 1, or set sequences = \"interleave\".");
         }
-        Sequence { name: shape.name.clone(), increment: shape.increment, stride }
+        Sequence { name: shape.name.clone(), increment: shape.increment, in_step, stride }
     };
-    Ok(shapes.iter().enumerate().map(resolve).collect())
+    let mut sequences: Vec<_> =
+        old.iter().map(|shape| chosen[&shape.name].clone()).chain(new.iter().enumerate().map(choose)).collect();
+    sequences.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(sequences)
 }
 
 fn usable(survey: &Survey, shape: &SequenceShape) -> bool {
-    let leader = survey.leader(Side::From);
-    let mut usable = true;
-    let mut refuse = |why: String, remedy: &str| {
-        survey.findings.problem(format!("sequence {} {why}", shape.name), format!("{remedy}, or {LEAVE}."));
-        usable = false;
+    let (leader, problems) = (survey.leader(), survey.findings.problems_met());
+    let refuse = |why: String, remedy: &str| {
+        let or_leave = if survey.earlier.is_none() {
+            ", or set sequences = \"leave\" and see to the sequences yourself"
+        } else {
+            ""
+        };
+        survey.findings.problem(format!("sequence {} {why}", shape.name), format!("{remedy}{or_leave}."));
     };
     if shape.cycles {
-        refuse("cycles, which is not supported yet".into(), "Make it NO CYCLE");
+        refuse("cycles, so it has no highest value for a new shard to start above".into(), "Make it NO CYCLE");
     }
     for shard in &survey.shards {
-        let (name, serves) = (survey.name(shard), survey.fleet.topology().serves(Side::From, shard.id));
+        let (name, serves) = (survey.name(shard), survey.serves(shard));
         let lacks = |table| !shard.catalog.relations.contains_key(table);
         // A sequence is created with the schema, unless it belongs to a table that is there already.
-        let to_be_created = !serves
-            && if shape.tables.is_empty() {
-                leader.catalog.relations.keys().any(lacks)
-            } else {
-                shape.tables.iter().any(lacks)
-            };
+        let comes = if shape.tables.is_empty() {
+            leader.catalog.relations.keys().any(lacks)
+        } else {
+            shape.tables.iter().any(lacks)
+        };
         match shard.catalog.sequences.get(&shape.name) {
-            None if to_be_created => {}
+            None if comes && !serves && survey.earlier.is_none() => {}
             None => refuse(format!("is missing on shard {name}"), "Create it there"),
             Some(theirs) if !theirs.owned => refuse(
                 format!("on shard {name} belongs to another role"),
@@ -83,7 +105,7 @@ fn usable(survey: &Survey, shape: &SequenceShape) -> bool {
             Some(_) => {}
         }
     }
-    usable
+    survey.findings.problems_met() == problems
 }
 
 /// Each shard must be left with a thousand values, and a tenth as many as have been issued.

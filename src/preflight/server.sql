@@ -1,30 +1,34 @@
 -- What a move needs to know of a server and its database, beyond the tables.
 WITH extension_member AS (SELECT classid, objid FROM pg_depend WHERE deptype = 'e')
 SELECT json_build_object(
-    'major', current_setting('server_version_num')::int / 10000,
-    'instance', pg_postmaster_start_time() || ' ' || current_setting('port'),
     'database', current_database(),
     'role', current_user,
     'encoding', current_setting('server_encoding'),
+    'collation', (SELECT concat_ws(' ', datcollate, to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale') FROM pg_database d WHERE datname = current_database()),
     'standby', pg_is_in_recovery(),
     'wal_level', current_setting('wal_level'),
     'free_slots', current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots),
     'free_senders', current_setting('max_wal_senders')::int
         - (SELECT count(*) FROM pg_stat_replication WHERE application_name NOT LIKE 'reshard check%'),
-    'may_create', has_database_privilege(current_database(), 'CREATE'),
+    'may_create', has_database_privilege(current_database(), 'CREATE') AND has_database_privilege(current_database(), 'TEMPORARY'),
+    'superuser', current_setting('is_superuser') = 'on',
+    'closed_schemas', ARRAY(SELECT nspname FROM pg_namespace WHERE NOT (has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE'))),
+    'member_of', ARRAY(SELECT rolname FROM pg_roles WHERE pg_has_role(oid, 'USAGE')),
     'bypasses_row_security', (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE rolname = current_user),
     'large_objects', EXISTS (SELECT FROM pg_largeobject_metadata),
     'roles', ARRAY(SELECT rolname FROM pg_roles),
-    'roles_in_use', ARRAY(
-        SELECT pg_get_userbyid(refobjid) FROM pg_shdepend d
+    -- Each with whether it owns anything.
+    'roles_in_use', ARRAY(SELECT json_build_array(pg_get_userbyid(role), bool_or(owns)) FROM (
+        SELECT refobjid, deptype = 'o' FROM pg_shdepend d
         WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database()) AND refclassid = 'pg_authid'::regclass
-          AND classid NOT IN ('pg_extension'::regclass, 'pg_publication'::regclass, 'pg_largeobject'::regclass)
+          AND classid NOT IN ('pg_extension'::regclass, 'pg_publication'::regclass, 'pg_subscription'::regclass, 'pg_largeobject'::regclass)
           AND (classid, objid) NOT IN (TABLE extension_member)
-          AND CASE WHEN classid = 'pg_namespace'::regclass THEN objid <> coalesce(to_regnamespace('reshard'), 0)
-                   ELSE (pg_identify_object(classid, objid, 0)).schema IS DISTINCT FROM 'reshard' END
+          AND CASE WHEN classid = 'pg_namespace'::regclass THEN objid::regnamespace::text !~ '^(reshard$|pg_)'
+                   ELSE coalesce((pg_identify_object(classid, objid, 0)).schema, '') !~ '^(reshard$|pg_)' END
         -- The server records no dependency on the role that initdb made.
-        UNION SELECT pg_get_userbyid(relowner) FROM pg_class
-        WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v', 'm', 'S') AND relnamespace <> coalesce(to_regnamespace('reshard'), 0)
-          AND ('pg_class'::regclass::oid, oid) NOT IN (TABLE extension_member)),
+        UNION SELECT relowner, true FROM pg_class
+        WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v', 'm', 'S') AND relnamespace::regnamespace::text !~ '^(reshard$|pg_)'
+          AND ('pg_class'::regclass::oid, oid) NOT IN (TABLE extension_member)
+    ) used(role, owns) GROUP BY role),
     'extensions', ARRAY(SELECT extname FROM pg_extension WHERE extname <> 'plpgsql'),
     'has_moved', to_regclass('reshard.shard') IS NOT NULL)

@@ -12,12 +12,10 @@ use std::collections::BTreeSet;
 
 #[derive(Deserialize)]
 pub struct Server {
-    pub major: u32,
-    /// Tells servers apart, even those that were cloned from one.
-    instance: String,
     database: String,
     pub role: String,
-    encoding: String,
+    pub encoding: String,
+    collation: String,
     standby: bool,
     wal_level: String,
     free_slots: i64,
@@ -26,8 +24,12 @@ pub struct Server {
     pub bypasses_row_security: bool,
     pub large_objects: bool,
     roles: BTreeSet<String>,
-    /// Those that own an object or hold a grant.
-    roles_in_use: Vec<String>,
+    member_of: BTreeSet<String>,
+    superuser: bool,
+    /// Those in which this role cannot create a table.
+    closed_schemas: Vec<String>,
+    /// Those that own an object or hold a grant, each with whether it owns one.
+    roles_in_use: Vec<(String, bool)>,
     extensions: Vec<String>,
     has_moved: bool,
     #[serde(skip)]
@@ -68,6 +70,10 @@ pub async fn check(survey: &Survey<'_>) -> Result<()> {
             "Move to fresh shards, or add reshard.owns(key) to such queries and state scatter_queries = \"filtered\".",
         );
     }
+    survey.findings.warning(
+        "TRUNCATE of a moving table fails until the move ends, since it would empty other shards' rows too",
+        "Use DELETE meanwhile.",
+    );
     for shard in &survey.shards {
         settings(survey, shard);
         earlier_move(survey, shard);
@@ -77,13 +83,17 @@ pub async fn check(survey: &Survey<'_>) -> Result<()> {
 }
 
 fn settings(survey: &Survey, shard: &Shard) {
-    let (server, name, leader) = (&shard.server, survey.name(shard), survey.leader(Side::From));
+    let (server, name, leader) = (&shard.server, survey.name(shard), survey.leader());
     let require = |met: bool, what: String, remedy: &str| {
         if !met {
             survey.findings.problem(format!("shard {name} {what}"), remedy);
         }
     };
-    require((14..=18).contains(&server.major), format!("runs PostgreSQL {}", server.major), "Use version 14 to 18.");
+    require(
+        (14..=18).contains(&shard.catalog.major),
+        format!("runs PostgreSQL {}", shard.catalog.major),
+        "Use version 14 to 18.",
+    );
     require(!server.standby, "is a standby".into(), "Give the primary's address.");
     require(
         server.wal_level == "logical",
@@ -93,11 +103,29 @@ fn settings(survey: &Survey, shard: &Shard) {
     let encoding =
         format!("has the encoding {}, and {} has {}", server.encoding, survey.name(leader), leader.server.encoding);
     require(server.encoding == leader.server.encoding, encoding, "Create its database with the same encoding.");
-    let grant =
-        format!("Run GRANT CREATE ON DATABASE {} TO {}.", sql::ident(&server.database), sql::ident(&server.role));
-    require(server.may_create, "does not let this role create a schema or a publication".into(), &grant);
+    let grant = format!(
+        "Run GRANT CREATE, TEMPORARY ON DATABASE {} TO {}.",
+        sql::ident(&server.database),
+        sql::ident(&server.role)
+    );
+    require(
+        server.may_create,
+        "does not let this role create a schema, a publication or a temporary table".into(),
+        &grant,
+    );
 
-    let together = survey.shards.iter().filter(|other| other.server.instance == server.instance);
+    if server.collation != leader.server.collation {
+        let message = format!(
+            "shard {name} has the collation {}, and {} has {}",
+            server.collation,
+            survey.name(leader),
+            leader.server.collation
+        );
+        survey.findings.warning(message, "The rows move unchanged, but text will sort differently there.");
+    }
+
+    let together =
+        survey.shards.iter().filter(|other| survey.fleet.instance(other.id) == survey.fleet.instance(shard.id));
     if let Some(twin) = together.clone().find(|other| other.id < shard.id && other.server.database == server.database) {
         require(
             false,
@@ -145,9 +173,15 @@ async fn privileges(survey: &Survey<'_>, shard: &Shard) -> Result<()> {
         survey.fleet.connect(shard.id, "check", Access::Write),
         survey.fleet.replication(shard.id, "check")
     );
+    // An address that leads to several servers shows that only over several connections.
+    for _ in 0..2 {
+        if let Err(error) = survey.fleet.reader(shard.id, "check").await {
+            survey.findings.problem(error.message, "Give the primary's own address.");
+        }
+    }
     if let Err(error) = writing {
-        let remedy = match shard.server.major {
-            ..=14 => "On version 14, use a superuser.".to_owned(),
+        let remedy = match shard.catalog.major {
+            ..=14 => format!("Have a superuser run ALTER ROLE {role} SET session_replication_role = replica."),
             _ => format!("Run GRANT SET ON PARAMETER session_replication_role TO {role}."),
         };
         survey.findings.problem(error.message, remedy);
@@ -162,15 +196,15 @@ async fn privileges(survey: &Survey<'_>, shard: &Shard) -> Result<()> {
 }
 
 async fn schema_can_be_created(survey: &Survey<'_>) -> Result<()> {
-    let leader = survey.leader(Side::From);
+    let leader = survey.leader();
     let lacking: Vec<_> = survey
-        .new_shards()
+        .out_of_service()
         .filter(|shard| leader.catalog.relations.keys().any(|table| !shard.catalog.relations.contains_key(table)))
         .collect();
     if lacking.is_empty() {
         return Ok(());
     }
-    if let Err(error) = dump::program(leader.server.major).await {
+    if let Err(error) = dump::program(leader.catalog.major).await {
         let remedy = format!(
             "Install it, set {} to its folder, or create the tables on the new shards yourself.",
             programs::BIN_VARIABLE
@@ -179,16 +213,57 @@ async fn schema_can_be_created(survey: &Survey<'_>) -> Result<()> {
     }
     for shard in lacking {
         let name = survey.name(shard);
-        for role in leader.server.roles_in_use.iter().filter(|&role| !shard.server.roles.contains(role)) {
-            survey.findings.problem(
-                format!("shard {name} lacks the role {role}, which owns objects or holds grants"),
-                format!("Run CREATE ROLE {} there.", sql::ident(role)),
+        let us = sql::ident(&shard.server.role);
+        for (role, owns) in &leader.server.roles_in_use {
+            if !shard.server.roles.contains(role) {
+                survey.findings.problem(
+                    format!("shard {name} lacks the role {role}, which owns objects or holds grants"),
+                    format!("Run CREATE ROLE {} there.", sql::ident(role)),
+                );
+            } else if *owns && !shard.server.member_of.contains(role) {
+                survey.findings.problem(
+                    format!("on shard {name}, this role cannot give objects to their owner {role}"),
+                    format!("Run GRANT {} TO {us} there.", sql::ident(role)),
+                );
+            }
+        }
+        for schema in shard
+            .server
+            .closed_schemas
+            .iter()
+            .filter(|&schema| leader.catalog.relations.keys().any(|table| table.schema == *schema))
+        {
+            let remedy = format!(
+                "Run GRANT USAGE, CREATE ON SCHEMA {} TO {us} there, and to the tables' owners.",
+                sql::ident(schema)
             );
+            survey
+                .findings
+                .problem(format!("on shard {name}, this role cannot create tables in the schema {schema}"), remedy);
         }
         if leader.server.extensions.is_empty() {
             continue;
         }
-        let missing = "SELECT ARRAY(SELECT unnest($1::text[]) EXCEPT SELECT name::text FROM pg_available_extensions)";
+        let wanted = "SELECT e FROM unnest($1::text[]) e WHERE e NOT IN (SELECT extname FROM pg_extension)";
+        let privileged = format!(
+            "SELECT ARRAY({wanted} AND e IN (SELECT name FROM pg_available_extension_versions WHERE superuser AND NOT trusted))"
+        );
+        for extension in shard
+            .session
+            .value::<Vec<String>>(&privileged, &[&leader.server.extensions])
+            .await?
+            .iter()
+            .filter(|_| !shard.server.superuser)
+        {
+            let remedy = format!(
+                "Run CREATE EXTENSION {} there as a role that may, unless your provider lets this one.",
+                sql::ident(extension)
+            );
+            survey
+                .findings
+                .warning(format!("on shard {name}, only a superuser can create the extension {extension}"), remedy);
+        }
+        let missing = &format!("SELECT ARRAY({wanted} AND e NOT IN (SELECT name FROM pg_available_extensions))");
         for extension in shard.session.value::<Vec<String>>(missing, &[&leader.server.extensions]).await? {
             survey
                 .findings

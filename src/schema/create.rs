@@ -15,6 +15,10 @@ use tokio_postgres::error::SqlState;
 /// Few enough that the locks of one transaction fit any server.
 const TABLES_BATCH: usize = 100;
 
+/// The lock timeout is under the deadlock timeout, so that it is this session that yields to a stream.
+const SETTINGS: &str =
+    "SET check_function_bodies = off; SET maintenance_work_mem = '256MB'; SET lock_timeout = '500ms'";
+
 /// Stores, on each new shard that lacks a table, the statements for all that it lacks.
 pub async fn plan(mv: &Move) -> Result<()> {
     let leader = mv.topology().leader(Side::From);
@@ -59,8 +63,7 @@ pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
         return Ok(());
     }
     let session = mv.writer(shard, "schema").await?;
-    // The lock timeout is under the deadlock timeout, so that it is this session that yields to a stream.
-    session.batch("SET check_function_bodies = off; SET maintenance_work_mem = '256MB'; SET synchronous_commit = off; SET lock_timeout = '500ms'").await?;
+    session.batch(&format!("{SETTINGS}; SET synchronous_commit = off")).await?;
     for batch in statements.chunks(if part == Part::Tables { TABLES_BATCH } else { 1 }) {
         if batch.len() > 1 && execute(mv, &session, batch).await.is_ok() {
             continue;
@@ -79,6 +82,13 @@ pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     }
     session.batch("SET synchronous_commit = on").await?;
     session.batch(&mv.work("")).await
+}
+
+/// Runs statements that are not stored, in one transaction.
+pub async fn at_once(mv: &Move, shard: ShardId, statements: &str) -> Result<()> {
+    let session = mv.writer(shard, "schema").await?;
+    session.batch(SETTINGS).await?;
+    execute(mv, &session, &[(-1, statements)]).await
 }
 
 fn exists_already(error: &Error) -> bool {

@@ -49,10 +49,8 @@ pub async fn read(
     present: &[TableName],
     filled: &[String],
 ) -> Result<Vec<(Part, String)>> {
-    let (before, after) = tokio::try_join!(
-        section(program, source, present, "pre-data"),
-        section(program, source, present, "post-data")
-    )?;
+    let excluded: Vec<_> = present.iter().map(|name| format!("--exclude-table={}", sql::table(name))).collect();
+    let (before, after) = sections(program, source, &excluded).await?;
     let mut statements = Vec::new();
     let mut refreshes = Vec::new();
     for (_, text) in entries(&before) {
@@ -66,7 +64,6 @@ pub async fn read(
     for (kind, text) in entries(&after) {
         match kind {
             "INDEX" | "CONSTRAINT" | "INDEX ATTACH" => statements.push((Part::Indexes, text)),
-            "TRIGGER" if text.contains(" EXECUTE FUNCTION reshard.") => {}
             "FK CONSTRAINT" => statements.extend(foreign_key(&text).into_iter().map(|text| (Part::Rest, text))),
             _ => statements.push((Part::Rest, text)),
         }
@@ -75,8 +72,24 @@ pub async fn read(
     Ok(statements)
 }
 
-async fn section(program: &Path, source: &Endpoint, present: &[TableName], section: &str) -> Result<String> {
-    let output = Command::new(program)
+/// One partition, for a partitioned table that is complete. Its own indexes come before it is
+/// attached, so that the parent's adopt them and make no others.
+pub async fn partition(program: &Path, source: &Endpoint, name: &TableName) -> Result<String> {
+    let (before, after) = sections(program, source, &[format!("--table={}", sql::table(name))]).await?;
+    let mut all: Vec<_> = entries(&before).chain(entries(&after)).filter(|(kind, _)| *kind != "INDEX ATTACH").collect();
+    all.sort_by_key(|(kind, _)| *kind == "TABLE ATTACH");
+    Ok(sql::join(all.iter().map(|(_, text)| text), "\n"))
+}
+
+/// What comes before the rows, and what comes after.
+async fn sections(program: &Path, source: &Endpoint, choice: &[String]) -> Result<(String, String)> {
+    tokio::try_join!(section(program, source, choice, "pre-data"), section(program, source, choice, "post-data"))
+}
+
+async fn section(program: &Path, source: &Endpoint, choice: &[String], section: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    source.direct(&mut command);
+    let output = command
         .args([
             "--section",
             section,
@@ -86,8 +99,7 @@ async fn section(program: &Path, source: &Endpoint, present: &[TableName], secti
             "--exclude-schema=reshard",
         ])
         .args(["--no-tablespaces", "--no-publications", "--no-subscriptions", "--schema-only"])
-        .args(present.iter().map(|name| format!("--exclude-table={}", sql::table(name))))
-        .envs(source.environment())
+        .args(choice)
         .stdin(Stdio::null())
         .kill_on_drop(true)
         .output()
@@ -99,13 +111,14 @@ async fn section(program: &Path, source: &Endpoint, present: &[TableName], secti
     String::from_utf8(output.stdout).map_err(|error| Error::blocked(format!("pg_dump's output: {error}")))
 }
 
-/// Each object's type and statements. What comes before the first and after the last is for `psql`.
+/// Each object's type and statements, but for the guards. What comes before the first and after the last is for `psql`.
 fn entries(dump: &str) -> impl Iterator<Item = (&str, String)> {
     let body = dump.rsplit_once("\n--\n-- PostgreSQL database dump complete").map_or(dump, |(body, _)| body);
     body.split("\n--\n-- Name: ").skip(1).filter_map(|entry| {
         let (heading, text) = entry.split_once("\n--\n")?;
         let kind = heading.rsplit_once("; Type: ")?.1.split(';').next()?;
-        Some((kind, text.trim().to_owned()))
+        let guard = kind == "TRIGGER" && text.contains(" EXECUTE FUNCTION reshard.");
+        (!guard).then(|| (kind, text.trim().to_owned()))
     })
 }
 

@@ -1,10 +1,12 @@
 //! The guard: triggers that let a shard take only the writes that it owns.
 
-use crate::catalog::{Catalog, Table};
+use crate::catalog::{Catalog, Layout, Relation, Route, Table};
 use crate::error::Result;
-use crate::fleet::{GATE_LOCK, LOCK_CLASS, Move};
+use crate::fleet::{Fleet, GATE_LOCK, LOCK_CLASS, Move};
+use crate::pg::copy::Format;
 use crate::pg::{VALUE_SETTINGS, sql};
 use crate::placement::{KeyType, ShardId, Side};
+use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What the guards of a shard are to do.
@@ -13,161 +15,231 @@ pub enum Duty<'a> {
     /// On a new shard during the copy: refuse every statement, at no cost for each row.
     Closed,
     Moving(&'a Catalog),
-    /// Like `Moving`, and leaves alone the tables whose guards are all there and enabled.
-    StillMoving(&'a Catalog),
     /// After the move: this side owns every key for good.
     Settled(Side),
     None,
 }
 
 /// Creates or replaces the functions. With `settled`, that side stands for both.
-pub fn functions(mv: &Move, shard: ShardId, settled: Option<Side>) -> String {
-    let topology = mv.topology();
+pub fn functions(fleet: &Fleet, layout: &Layout, shard: ShardId, settled: Option<Side>) -> String {
+    let topology = fleet.topology();
     let [from, to] = Side::BOTH.map(|side| settled.unwrap_or(side));
-    let me = shard.0.to_string();
-    let names = format!("ARRAY[{}]", sql::list(topology.names().iter().map(|name| sql::literal(name))));
+    let owner = |side| topology.placement(side).owner_sql(&format!("{side}_key"));
     // Without a key, the most that can be said is whether this shard is in service, and who is.
     let stand_in = |side| if topology.serves(side, shard) { shard } else { topology.leader(side) }.0.to_string();
     let leads = Side::BOTH.into_iter().filter(|&side| settled.is_none() && topology.leader(side) == shard);
-    let value_settings = sql::join(VALUE_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}'")), " ");
+    let row = if layout.stream_format() == Format::Binary {
+        "record_send(new_row)"
+    } else {
+        "convert_to(new_row::text, 'UTF8')"
+    };
+    let name = sql::literal(topology.name(shard));
     let mut text = sql::fill(
-        include_str!("guard.sql"),
+        concat!(include_str!("guard.sql"), include_str!("guard_key.sql")),
         &[
-            ("me", &me),
-            ("names", &names),
-            ("move", &sql::literal(&mv.plan.name)),
+            ("me", &shard.0.to_string()),
+            ("name", &name),
+            ("names", &format!("ARRAY[{}]", sql::list(topology.names().iter().map(|name| sql::literal(name))))),
+            ("move", &sql::literal(&fleet.plan.name)),
             ("gate_lock", &format!("{LOCK_CLASS}, {GATE_LOCK}")),
+            ("from_owner", &owner(from)),
+            ("to_owner", &owner(to)),
             ("from_stand_in", &stand_in(from)),
             ("to_stand_in", &stand_in(to)),
             ("leads", &format!("'{{{}}}'::text[]", sql::list(leads.map(|side| side.to_string())))),
-            ("value_settings", &value_settings),
+            ("value_settings", &sql::join(VALUE_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}'")), " ")),
+            ("row", row),
         ],
     );
-    for key_type in KeyType::ALL {
+    let types = KeyType::ALL.map(KeyType::sql);
+    let single = types.iter().map(|key| (format!("key {key}"), "key::text, key::text"));
+    let pairs = types.iter().flat_map(|from| {
+        types.iter().map(move |to| (format!("from_key {from}, to_key {to}"), "from_key::text, to_key::text"))
+    });
+    for (parameters, keys) in single.chain(pairs.filter(|_| fleet.plan.tables.changes_a_key())) {
         text += &sql::fill(
-            include_str!("guard_key.sql"),
-            &[
-                ("me", &me),
-                ("name", &mv.literal(shard)),
-                ("names", &names),
-                ("type", key_type.sql()),
-                ("from_owner", &topology.placement(from).owner_sql(key_type)),
-                ("to_owner", &topology.placement(to).owner_sql(key_type)),
-            ],
+            include_str!("guard_public.sql"),
+            &[("parameters", &parameters), ("keys", keys), ("name", &name)],
         );
     }
     text
 }
 
-/// A trigger's name and definition.
-type Trigger = (&'static str, String);
+pub struct Trigger {
+    name: &'static str,
+    /// All but the argument of its function, which is a digest of this, so that it can be told from another.
+    definition: String,
+}
 
-fn triggers(mv: &Move, shard: ShardId, table: &Table, duty: Duty) -> Vec<Trigger> {
-    let (topology, name) = (mv.topology(), table.sql());
-    let (all_statements, truncate, rows) = match duty {
-        Duty::None => (false, false, false),
+impl Trigger {
+    fn new(name: &'static str, firing: &str, function: &str) -> Self {
+        Self { name, definition: format!("{firing} EXECUTE FUNCTION reshard.{function}") }
+    }
+
+    fn digest(&self) -> String {
+        Sha256::digest(&self.definition)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    pub fn create(&self, table: &str) -> String {
+        let Self { name, definition } = self;
+        format!(
+            "CREATE OR REPLACE TRIGGER {name} {definition}('{}');\nALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {name}",
+            self.digest()
+        )
+    }
+}
+
+/// By the names of their tables in SQL.
+pub fn triggers(fleet: &Fleet, layout: &Layout, shard: ShardId, duty: Duty) -> BTreeMap<String, Vec<Trigger>> {
+    let (topology, mut all) = (fleet.topology(), BTreeMap::new());
+    let (statements, truncate, rows) = match duty {
+        Duty::None => return all,
         Duty::Closed => (true, true, false),
-        Duty::Moving(_) | Duty::StillMoving(_) => (!topology.stays(shard), true, true),
-        Duty::Settled(side) if topology.serves(side, shard) => {
-            (false, false, !table.reference && topology.placement(side).needs_key())
-        }
-        Duty::Settled(_) => (true, true, true),
+        Duty::Moving(_) => (!topology.stays(shard), true, true),
+        Duty::Settled(side) => (!topology.serves(side, shard), !topology.serves(side, shard), true),
     };
-    let mut triggers = Vec::new();
-    if all_statements {
-        triggers.push(statement_trigger(&name));
-    }
-    if truncate {
-        triggers.push((
-            "reshard_guard_truncate",
-            format!("BEFORE TRUNCATE ON {name} EXECUTE FUNCTION reshard.guard_truncate()"),
-        ));
-    }
-    if !rows {
-        return triggers;
-    }
-    if table.reference {
-        let leads =
-            Side::BOTH.into_iter().any(|side| topology.leader(side) == shard && !topology.followers(side).is_empty());
-        let definition = format!(
-            "BEFORE INSERT OR UPDATE OR DELETE ON {name} FOR EACH ROW EXECUTE FUNCTION reshard.guard_reference()"
+    // It fires after the row guards, which can name the right shard for a row.
+    let statement = |table: &str| {
+        Trigger::new(
+            "reshard_guard_statement",
+            &format!("AFTER INSERT OR UPDATE OR DELETE ON {table}"),
+            "guard_statement",
+        )
+    };
+    for table in &layout.tables {
+        let name = table.sql();
+        let mut triggers = if rows { row_triggers(fleet, shard, table, duty) } else { Vec::new() };
+        triggers.extend(
+            truncate.then(|| {
+                Trigger::new("reshard_guard_truncate", &format!("BEFORE TRUNCATE ON {name}"), "guard_truncate")
+            }),
         );
-        triggers.extend((leads || !topology.stays(shard)).then_some(("reshard_guard_reference", definition)));
-        return triggers;
+        if statements {
+            triggers.push(statement(&name));
+            // A statement fires the triggers of the table that it names, not those of its partitions.
+            all.extend(table.ancestors.iter().map(sql::table).map(|parent| (parent.clone(), vec![statement(&parent)])));
+        }
+        all.insert(name, triggers);
     }
-    let when = |event: &str, condition: String| {
-        format!("AFTER {event} ON {name} FOR EACH ROW WHEN ({condition}) EXECUTE FUNCTION reshard.unreachable()")
+    all
+}
+
+fn row_triggers(fleet: &Fleet, shard: ShardId, table: &Table, duty: Duty) -> Vec<Trigger> {
+    let (topology, name) = (fleet.topology(), table.sql());
+    let (settled, relation) = match duty {
+        Duty::Settled(side) => (Some(side), None),
+        Duty::Moving(catalog) => (None, catalog.relations.get(&table.name)),
+        Duty::Closed | Duty::None => (None, None),
     };
-    let (old, new) = (table.shard_key("OLD"), table.shard_key("NEW"));
-    let changed = format!("{old} IS DISTINCT FROM {new}");
-    triggers.extend([
-        ("reshard_guard_insert", when("INSERT", format!("reshard.guard({new})"))),
-        ("reshard_guard_update", when("UPDATE", format!("reshard.guard({old}, {new})"))),
-        ("reshard_guard_delete", when("DELETE", format!("reshard.guard({old})"))),
-    ]);
-    if let Duty::Moving(catalog) | Duty::StillMoving(catalog) = duty
-        && table.key_type.is_some()
-        && !table.key.is_empty()
-        && table.columns[table.key.len()..].iter().any(|column| column.toastable)
-    {
-        // Naming the column spares all other updates the test, but misses a key that a trigger sets.
-        let any_update = catalog.relations.get(&table.name).is_some_and(|relation| relation.rewrites_updates);
-        let event =
-            if any_update { "UPDATE".to_owned() } else { format!("UPDATE OF {}", sql::ident(&table.columns[0].name)) };
-        triggers.push((
-            "reshard_guard_update_carry",
-            when(&event, format!("CASE WHEN {changed} THEN reshard.carry(NEW) END")),
-        ));
-    }
-    triggers
-}
-
-/// It fires after the row guards, which can name the right shard for a row.
-fn statement_trigger(table: &str) -> Trigger {
-    (
-        "reshard_guard_statement",
-        format!("AFTER INSERT OR UPDATE OR DELETE ON {table} EXECUTE FUNCTION reshard.guard_statement()"),
-    )
-}
-
-/// Gives each table exactly the triggers of a duty, one table at a time.
-pub async fn set_triggers(mv: &Move, shard: ShardId, duty: Duty<'_>) -> Result<()> {
-    let mut wanted: BTreeMap<String, Vec<Trigger>> = BTreeMap::new();
-    for table in &mv.layout.tables {
-        let triggers = triggers(mv, shard, table, duty);
-        // A statement fires the triggers of the table that it names, not those of its partitions.
-        if triggers.iter().any(|(name, _)| *name == "reshard_guard_statement") {
-            wanted.extend(
-                table.ancestors.iter().map(sql::table).map(|parent| (parent.clone(), vec![statement_trigger(&parent)])),
+    let sides = Side::BOTH.map(|side| settled.unwrap_or(side));
+    let in_service = sides.iter().all(|&side| topology.serves(side, shard));
+    let when = |trigger, event: &str, condition: &str| {
+        Trigger::new(trigger, &format!("AFTER {event} ON {name} FOR EACH ROW WHEN ({condition})"), "unreachable")
+    };
+    match table.route {
+        Route::Reference => {
+            let leads = settled.is_none()
+                && sides.iter().any(|&side| topology.leader(side) == shard && !topology.followers(side).is_empty());
+            let firing = format!("BEFORE INSERT OR UPDATE OR DELETE ON {name} FOR EACH ROW");
+            (leads || !in_service)
+                .then(|| Trigger::new("reshard_guard_reference", &firing, "guard_reference"))
+                .into_iter()
+                .collect()
+        }
+        Route::Home(homes) => {
+            let condition = format!(
+                "reshard.guard_home({})",
+                sql::list(sides.map(|side| sql::literal(topology.name(homes.on(side)))))
             );
+            let stays_here = sides.iter().all(|&side| homes.on(side) == shard);
+            (!stays_here)
+                .then(|| when("reshard_guard_home", "INSERT OR UPDATE OR DELETE", &condition))
+                .into_iter()
+                .collect()
         }
-        wanted.insert(table.sql(), triggers);
-    }
-    let mut present: BTreeMap<String, (Vec<String>, bool)> = BTreeMap::new();
-    for row in mv.session(shard).query(include_str!("guard_triggers.sql"), &[]).await? {
-        present.insert(format!("{}.{}", sql::ident(row.get(0)), sql::ident(row.get(1))), (row.get(2), row.get(3)));
-    }
-    let tables: BTreeSet<_> = wanted.keys().chain(present.keys()).collect();
-    for table in tables {
-        let wanted = wanted.get(table).map_or(&[][..], Vec::as_slice);
-        let (present, enabled) = present.get(table).cloned().unwrap_or_default();
-        if matches!(duty, Duty::StillMoving(_))
-            && enabled
-            && wanted.iter().all(|(name, _)| present.iter().any(|there| there == name))
-        {
-            continue;
+        Route::Keyed { .. } if in_service && settled.is_some_and(|side| !topology.placement(side).needs_key()) => {
+            Vec::new()
         }
-        let surplus = present.iter().filter(|name| wanted.iter().all(|(wanted, _)| wanted != name));
-        let mut statements: Vec<_> =
-            surplus.map(|name| format!("DROP TRIGGER {} ON {table}", sql::ident(name))).collect();
-        // A table that was dropped or renamed during the move must not keep it from ending.
-        if !(matches!(duty, Duty::Settled(_)) && present.is_empty()) {
-            for (name, definition) in wanted {
-                statements.push(format!("CREATE OR REPLACE TRIGGER {name} {definition}; ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {name}"));
+        Route::Keyed { .. } => {
+            let guard = |rows: &[&str]| {
+                let mut condition = format!(
+                    "reshard.guard({})",
+                    sql::list(rows.iter().flat_map(|row| sides.map(|side| table.key_text(side, row))))
+                );
+                let generated = table.routing().iter().any(|column| column.generated);
+                if relation.is_some_and(|relation| !relation.logs_shard_keys(table)) && (rows != ["NEW"] || generated) {
+                    condition += &format!(
+                        " OR reshard.note(ROW({})::text)",
+                        sql::list(rows.iter().map(|row| routing(table, row)))
+                    );
+                }
+                condition
+            };
+            let mut triggers = vec![
+                when("reshard_guard_insert", "INSERT", &guard(&["NEW"])),
+                when("reshard_guard_update", "UPDATE", &guard(&["OLD", "NEW"])),
+                when("reshard_guard_delete", "DELETE", &guard(&["OLD"])),
+            ];
+            if let Some(event) = relation.and_then(|relation| rekeying(table, relation)) {
+                let condition = format!(
+                    "CASE WHEN ROW({}) IS DISTINCT FROM ROW({}) THEN reshard.carry(NEW) END",
+                    routing(table, "OLD"),
+                    routing(table, "NEW")
+                );
+                triggers.push(when("reshard_guard_update_carry", &event, &condition));
             }
+            triggers
         }
+    }
+}
+
+fn routing(table: &Table, row: &str) -> String {
+    sql::list(table.routing().iter().map(|column| format!("{row}.{}", sql::ident(&column.name))))
+}
+
+/// The updates that can send a row to another shard without its large values, if any can.
+fn rekeying(table: &Table, relation: &Relation) -> Option<String> {
+    let may_lack_values =
+        !table.key.is_empty() && table.columns[table.key.len()..].iter().any(|column| column.toastable);
+    // Naming the columns spares all other updates the test, but misses a key that is set indirectly.
+    let indirect = relation.rewrites_updates || table.routing().iter().any(|column| column.generated);
+    may_lack_values.then(|| {
+        if indirect {
+            "UPDATE".to_owned()
+        } else {
+            format!("UPDATE OF {}", crate::catalog::Column::list(table.routing()))
+        }
+    })
+}
+
+/// Gives each table exactly the triggers of a duty, one table at a time. Those that are right already
+/// are left alone.
+pub async fn set_triggers(mv: &Move, shard: ShardId, duty: Duty<'_>) -> Result<()> {
+    let wanted = triggers(mv, &mv.layout, shard, duty);
+    let mut present: BTreeMap<String, BTreeMap<String, String>> = BTreeMap::new();
+    for row in mv.session(shard).query(include_str!("guard_triggers.sql"), &[]).await? {
+        present
+            .entry(format!("{}.{}", sql::ident(row.get(0)), sql::ident(row.get(1))))
+            .or_default()
+            .insert(row.get(2), row.get(3));
+    }
+    for table in wanted.keys().chain(present.keys()).collect::<BTreeSet<_>>() {
+        let (wanted, present) =
+            (wanted.get(table).map_or(&[][..], Vec::as_slice), present.get(table).cloned().unwrap_or_default());
+        let surplus = present.keys().filter(|name| wanted.iter().all(|trigger| trigger.name != *name));
+        let missing = wanted.iter().filter(|trigger| present.get(trigger.name) != Some(&trigger.digest()));
+        let statements = surplus
+            .map(|name| format!("DROP TRIGGER {} ON {table}", sql::ident(name)))
+            .chain(missing.map(|trigger| trigger.create(table)));
+        let statements = sql::join(statements, ";");
         if !statements.is_empty() {
-            mv.alter(shard, table, &statements.join(";")).await?;
+            match mv.alter(shard, table, &statements).await {
+                // A table that was dropped or changed must not keep the move from ending.
+                Err(error) if matches!(duty, Duty::Settled(_)) && error.is_undefined() => {
+                    tracing::warn!("{error}; {table} keeps the guards that it has")
+                }
+                altered => altered?,
+            }
         }
     }
     Ok(())

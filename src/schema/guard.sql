@@ -70,14 +70,23 @@ BEGIN
     RETURN NULL;
 END $$;
 
+-- Logs the shard keys of a row that has just changed, where the change record lacks them.
+CREATE OR REPLACE FUNCTION reshard.note(keys text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on'
+        AND pg_logical_emit_message(true, 'reshard', convert_to('keys ' || keys, 'UTF8')) IS NULL;
+END $$;
+
 -- Logs the whole of a row whose shard key has just changed, with large values that the change
 -- record leaves out.
 CREATE OR REPLACE FUNCTION reshard.carry(new_row anyelement) RETURNS boolean LANGUAGE plpgsql
-SET search_path = pg_catalog {{value_settings}} AS $$
+SET search_path = pg_catalog SET client_encoding = 'UTF8' {{value_settings}} AS $$
 BEGIN
-    PERFORM pg_logical_emit_message(true, 'reshard', convert_to(
-        'carry ' || string_agg(CASE WHEN attgenerated = '' THEN 'y' ELSE 'n' END, '' ORDER BY attnum) || new_row::text, 'UTF8'))
+    PERFORM pg_logical_emit_message(true, 'reshard', convert_to('carry ' || jsonb_agg(attname ORDER BY attnum)::text || chr(10), 'UTF8') || {{row}})
     FROM pg_attribute
-    WHERE attrelid = (SELECT typrelid FROM pg_type WHERE oid = pg_typeof(new_row)) AND attnum > 0 AND NOT attisdropped;
+    WHERE attrelid = (SELECT typrelid FROM pg_type WHERE oid = pg_typeof(new_row)) AND attnum > 0 AND NOT attisdropped
+      AND current_setting('reshard.driver', true) IS DISTINCT FROM 'on'
+    HAVING count(*) > 0;
     RETURN false;
 END $$;
+

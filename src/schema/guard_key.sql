@@ -1,7 +1,7 @@
--- The functions of a key, made once for each type of key. The placements are written out in each, as
--- a further call would cost more than they do.
+-- The functions of a shard key, which they take as text. The placements are written out in each, as a
+-- further call would cost more than they do.
 
-CREATE OR REPLACE FUNCTION reshard.guard(key {{type}}) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION reshard.guard(from_key text, to_key text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     from_owner int;
     to_owner int;
@@ -17,30 +17,22 @@ BEGIN
     RETURN reshard.admit(from_owner, to_owner);
 END $$;
 
-CREATE OR REPLACE FUNCTION reshard.guard(old_key {{type}}, new_key {{type}}) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION reshard.guard(old_from text, old_to text, new_from text, new_to text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on'
-        AND (reshard.guard(old_key) OR old_key IS DISTINCT FROM new_key AND reshard.guard(new_key));
+    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on' AND (reshard.guard(old_from, old_to)
+        OR (old_from IS DISTINCT FROM new_from OR old_to IS DISTINCT FROM new_to) AND reshard.guard(new_from, new_to));
 END $$;
 
-CREATE OR REPLACE FUNCTION reshard.owner(side text, key {{type}}) RETURNS text LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+CREATE OR REPLACE FUNCTION reshard.guard_home(from_home text, to_home text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on' AND (from_home <> {{name}} OR to_home <> {{name}})
+        AND reshard.admit(array_position({{names}}, from_home) - 1, array_position({{names}}, to_home) - 1);
+END $$;
+
+CREATE OR REPLACE FUNCTION reshard.owner(side text, from_key text, to_key text) RETURNS text LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
 BEGIN
     RETURN ({{names}})[1 + (CASE side WHEN 'from' THEN {{from_owner}} WHEN 'to' THEN {{to_owner}} END)];
 END $$;
 
-CREATE OR REPLACE FUNCTION reshard.route(key {{type}}, OUT read_shard text, OUT write_shard text)
-LANGUAGE sql STABLE PARALLEL SAFE AS $$
-    SELECT reshard.owner(map ->> 'reads', key), reshard.owner(map ->> 'writes', key) FROM reshard.map
-$$;
-
-CREATE OR REPLACE FUNCTION reshard.owns(key {{type}}) RETURNS boolean LANGUAGE sql STABLE PARALLEL SAFE AS $$
-    SELECT reshard.owner(map ->> 'writes', key) IS NOT DISTINCT FROM {{name}} FROM reshard.map
-$$;
-
-CREATE OR REPLACE FUNCTION reshard.enter(key {{type}}) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM reshard.guard(key);
-END $$;
-
-GRANT EXECUTE ON FUNCTION reshard.guard({{type}}), reshard.guard({{type}}, {{type}}), reshard.owner(text, {{type}}),
-    reshard.route({{type}}), reshard.owns({{type}}), reshard.enter({{type}}), reshard.admit, reshard.carry TO PUBLIC;
+GRANT EXECUTE ON FUNCTION reshard.guard(text, text), reshard.guard(text, text, text, text), reshard.guard_home,
+    reshard.owner, reshard.admit, reshard.note, reshard.carry TO PUBLIC;

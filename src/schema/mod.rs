@@ -4,6 +4,8 @@ pub mod create;
 pub mod dump;
 pub mod gate;
 pub mod guard;
+pub mod known;
+pub mod partitions;
 pub mod publish;
 pub mod release;
 pub mod sequences;

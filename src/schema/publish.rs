@@ -1,66 +1,90 @@
-//! Publishing a shard's tables, with replica identities that carry what the stream needs.
+//! Publishing a shard's tables, with replica identities that tell their rows apart.
 
-use crate::catalog::Catalog;
-use crate::error::{Error, Result};
+use crate::catalog::{Catalog, Layout};
+use crate::error::Result;
 use crate::fleet::Move;
 use crate::pg::sql;
 use crate::placement::ShardId;
+use std::collections::BTreeSet;
 
 /// Few enough that the locks of one transaction fit any server.
 const TABLES_BATCH: usize = 200;
 
-/// Identities come first: a table that is published without one refuses updates.
-pub async fn publish(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()> {
-    for table in &mv.layout.tables {
-        let missing = || Error::blocked(format!("shard {}: table {} is gone", mv.name(shard), table.name));
-        let relation = catalog.relations.get(&table.name).ok_or_else(missing)?;
-        if relation.needs_widening(table) {
-            let identity = match (relation.identity, relation.uniques.iter().find(|unique| unique.is_identity)) {
-                ('i', Some(index)) => format!("USING INDEX {}", sql::ident(&index.name)),
-                ('d', _) => "DEFAULT".to_owned(),
-                _ => "NOTHING".to_owned(),
-            };
-            let name = table.sql();
-            let remember = format!(
-                "INSERT INTO reshard.widened VALUES ({}, {}) ON CONFLICT DO NOTHING",
-                sql::literal(&name),
-                sql::literal(&identity)
-            );
-            mv.alter(shard, &name, &format!("{remember}; ALTER TABLE ONLY {name} REPLICA IDENTITY FULL")).await?;
-        }
-    }
-    let publication = mv.publication();
-    let mut start = format!("DROP PUBLICATION IF EXISTS {publication}; CREATE PUBLICATION {publication};");
-    for tables in mv.layout.tables.chunks(TABLES_BATCH) {
-        let names = sql::list(tables.iter().map(|table| format!("ONLY {}", table.sql())));
-        // This lock holds up no query, and autovacuum yields to it within a second.
-        let add = format!("SET LOCAL lock_timeout = '60s'; ALTER PUBLICATION {publication} ADD TABLE {names}");
-        mv.run(shard, &(std::mem::take(&mut start) + &add)).await?;
-    }
-    Ok(())
+/// Each table that needs a wider identity, with the statements that give it one and remember the old.
+pub fn widenings(layout: &Layout, catalog: &Catalog) -> Vec<(String, String)> {
+    let widen = |table| {
+        let table: &crate::catalog::Table = table;
+        let relation = catalog.relations.get(&table.name)?;
+        let (name, wider) = (table.sql(), relation.wider_identity(table)?);
+        let old = match (relation.identity, relation.uniques.iter().find(|unique| unique.is_identity)) {
+            ('i', Some(index)) => format!("USING INDEX {}", sql::ident(&index.name)),
+            ('d', _) => "DEFAULT".to_owned(),
+            _ => "NOTHING".to_owned(),
+        };
+        let remember = format!(
+            "INSERT INTO reshard.widened VALUES ({}, {}) ON CONFLICT DO NOTHING",
+            sql::literal(&name),
+            sql::literal(&old)
+        );
+        Some((name.clone(), format!("{remember};\nALTER TABLE ONLY {name} REPLICA IDENTITY {wider}")))
+    };
+    layout.tables.iter().map(|table| &**table).filter_map(widen).collect()
 }
 
-/// Fails unless the publication is still as [`publish`] made it.
-pub async fn check(mv: &Move, shard: ShardId) -> Result<()> {
-    let query = "SELECT count(*) FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-                 WHERE pubname::text = $1 AND pubinsert AND pubupdate AND pubdelete";
-    if mv.session(shard).value::<i64>(query, &[&mv.publication()]).await? == mv.layout.tables.len() as i64 {
-        return Ok(());
+/// From version 18, a full identity makes updates fail unless generated columns are published.
+pub fn options(major: u32) -> String {
+    format!(
+        "publish = 'insert, update, delete, truncate'{}",
+        if major >= 18 { ", publish_generated_columns = stored" } else { "" }
+    )
+}
+
+/// Makes the publication hold exactly the layout's tables. Identities come first: a table that is
+/// published without one refuses updates.
+pub async fn publish(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()> {
+    for (table, statements) in widenings(&mv.layout, catalog) {
+        mv.alter(shard, &table, &statements).await?;
     }
-    Err(Error::blocked(format!(
-        "shard {}: the publication {} has been changed, so writes may have been missed",
-        mv.name(shard),
-        mv.publication()
-    )))
+    let (session, publication, options) = (mv.session(shard), mv.publication(), options(catalog.major));
+    let complete = format!(
+        "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate FROM pg_publication WHERE pubname = '{publication}'"
+    );
+    match session.texts(&complete).await?.pop().flatten().as_deref() {
+        None => mv.run(shard, &format!("CREATE PUBLICATION {publication} WITH ({options})")).await?,
+        Some("f") => mv.run(shard, &format!("ALTER PUBLICATION {publication} SET ({options})")).await?,
+        Some(_) => {}
+    }
+    let members = "SELECT n.nspname::text, c.relname::text FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                   JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE p.pubname::text = $1";
+    let members = session.query(members, &[&publication]).await?;
+    let members: BTreeSet<_> =
+        members.iter().map(|row| format!("{}.{}", sql::ident(row.get(0)), sql::ident(row.get(1)))).collect();
+    let wanted: BTreeSet<_> = mv.layout.tables.iter().map(|table| table.sql()).collect();
+    for (action, tables) in [("DROP", &members - &wanted), ("ADD", &wanted - &members)] {
+        for tables in Vec::from_iter(tables).chunks(TABLES_BATCH) {
+            let names = sql::list(tables.iter().map(|table| format!("ONLY {table}")));
+            // This lock holds up no query, and autovacuum yields to it within a second.
+            mv.run(
+                shard,
+                &format!("SET LOCAL lock_timeout = '60s'; ALTER PUBLICATION {publication} {action} TABLE {names}"),
+            )
+            .await?;
+        }
+    }
+    Ok(())
 }
 
 pub async fn unpublish(mv: &Move, shard: ShardId) -> Result<()> {
     mv.run(shard, &format!("DROP PUBLICATION IF EXISTS {}", mv.publication())).await?;
     for row in mv.session(shard).query("SELECT tbl, identity FROM reshard.widened", &[]).await? {
         let (table, identity): (&str, &str) = (row.get(0), row.get(1));
-        let forget = format!("DELETE FROM reshard.widened WHERE tbl = {}", sql::literal(table));
-        mv.alter(shard, table, &format!("ALTER TABLE IF EXISTS ONLY {table} REPLICA IDENTITY {identity}; {forget}"))
-            .await?;
+        match mv.alter(shard, table, &format!("ALTER TABLE ONLY {table} REPLICA IDENTITY {identity}")).await {
+            Err(error) if error.is_undefined() => {
+                tracing::warn!("{error}; {table} keeps the replica identity that it has")
+            }
+            altered => altered?,
+        }
+        mv.run(shard, &format!("DELETE FROM reshard.widened WHERE tbl = {}", sql::literal(table))).await?;
     }
     Ok(())
 }

@@ -7,6 +7,8 @@ use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 use std::collections::BTreeSet;
 
+pub const FUNCTIONS: &str = include_str!("sequences.sql");
+
 /// Past this many values, a restart is cheaper than drawing them.
 const MOST_DRAWN: i64 = 100_000;
 
@@ -35,13 +37,15 @@ pub fn stride(increment: i64, next: &[Option<i128>]) -> Option<Stride> {
         let residues =
             residues.iter_mut().map(|residue| residue.unwrap_or_else(|| free(*first, spacing)).map(|r| r as i64));
         let residues = residues.collect::<Option<_>>()?;
-        Some(Stride { increment: (length * i128::from(increment.signum())).try_into().ok()?, residues })
+        let classes: Vec<_> = next.iter().flatten().map(|next| next.rem_euclid(step)).collect();
+        let reversible = classes.iter().collect::<BTreeSet<_>>().len() == classes.len();
+        Some(Stride { increment: (length * i128::from(increment.signum())).try_into().ok()?, residues, reversible })
     })
 }
 
-/// For each sequence, the furthest of the next values on the shards of a side.
-pub async fn furthest(mv: &Move, side: Side) -> Result<Vec<i128>> {
-    let sequences = &mv.layout.sequences;
+/// For each sequence, the value that new owners must reach: the furthest of the next values on the
+/// shards of a side, or the leader's if they keep in step.
+pub async fn furthest(mv: &Move, sequences: &[Sequence], side: Side) -> Result<Vec<i128>> {
     if sequences.is_empty() {
         return Ok(Vec::new());
     }
@@ -49,46 +53,67 @@ pub async fn furthest(mv: &Move, side: Side) -> Result<Vec<i128>> {
         |&shard: &ShardId| catalog::next_values(mv.session(shard), sequences.iter().map(|sequence| &sequence.name));
     let values = each(mv.topology().placement(side).shards(), read).await?;
     let furthest = |(i, sequence): (usize, &Sequence)| {
-        values.iter().map(|values| values[i]).max_by_key(|value| value * i128::from(sequence.increment.signum()))
+        let counted = values.iter().take(if sequence.in_step { 1 } else { values.len() });
+        counted.map(|values| values[i]).max_by_key(|value| value * i128::from(sequence.increment.signum()))
     };
     Ok(sequences.iter().enumerate().filter_map(furthest).collect())
 }
 
-/// Sets every shard's sequences on their way. Doing it again only skips some values.
-pub async fn separate(mv: &Move) -> Result<()> {
-    let furthest = furthest(mv, Side::From).await?;
+/// Sets sequences on their way on every shard, while `side` owns writes. Doing it again only skips some values.
+pub async fn separate(mv: &Move, sequences: &[Sequence], side: Side) -> Result<()> {
+    let topology = mv.topology();
+    each(topology.all(), |shard| mv.run(shard, FUNCTIONS)).await?;
+    // Shards that count in separate ranges must all have their strides before any comes near another.
+    let serving = topology.placement(side).shards();
+    each(serving.iter().filter(|_| serving.len() > 1), async |&shard| {
+        for sequence in sequences.iter().filter(|sequence| sequence.stride.is_some()) {
+            restart(mv, shard, sequence, None).await?;
+        }
+        Ok(())
+    })
+    .await?;
+    let furthest = furthest(mv, sequences, side).await?;
     let on_shard = async |shard| {
-        mv.run(shard, include_str!("sequences.sql")).await?;
-        for (sequence, &at_least) in mv.layout.sequences.iter().zip(&furthest) {
-            if sequence.stride.is_some() || !mv.topology().serves(Side::From, shard) {
-                restart(mv, shard, sequence, at_least).await?;
+        for (sequence, &at_least) in sequences.iter().zip(&furthest) {
+            if sequence.stride.is_some() || !topology.serves(side, shard) {
+                restart(mv, shard, sequence, Some(at_least)).await?;
             }
         }
         Ok(())
     };
-    each(mv.topology().all(), on_shard).await.map(drop)
+    each(topology.all(), on_shard).await.map(drop)
 }
 
-async fn restart(mv: &Move, shard: ShardId, sequence: &Sequence, at_least: i128) -> Result<()> {
-    let name = sql::table(&sequence.name);
+/// `at_least` is SQL.
+pub fn restart_statement(shard: ShardId, sequence: &Sequence, at_least: &str) -> String {
     let (increment, residue) = match &sequence.stride {
         Some(stride) => (stride.increment, stride.residues[shard.0].to_string()),
         None => (sequence.increment, "NULL".to_owned()),
     };
-    mv.alter(
-        shard,
-        &name,
-        &format!("SELECT reshard.restart_sequence({}, {increment}, {residue}, {at_least})", sql::literal(&name)),
+    format!(
+        "SELECT reshard.restart_sequence({}, {increment}, {residue}, {at_least})",
+        sql::literal(&sql::table(&sequence.name))
     )
-    .await
 }
 
-/// The query that takes a shard's sequences past `furthest`, and gives for each whether it did.
-pub fn advance(mv: &Move, furthest: &[i128]) -> String {
-    let names = sql::list(mv.layout.sequences.iter().map(|sequence| sql::literal(&sql::table(&sequence.name))));
-    let values = sql::list(furthest.iter().map(i128::to_string));
+async fn restart(mv: &Move, shard: ShardId, sequence: &Sequence, at_least: Option<i128>) -> Result<()> {
+    let at_least = at_least.map_or("NULL".to_owned(), |value| value.to_string());
+    mv.alter(shard, &sql::table(&sequence.name), &restart_statement(shard, sequence, &at_least)).await
+}
+
+/// The query that takes a shard's sequences to `furthest`, and gives for each whether it did. One
+/// that keeps in step is the application's to advance on a shard that stays.
+pub fn advance(mv: &Move, shard: ShardId, furthest: &[i128]) -> String {
+    let sequences = mv.layout.sequences.iter();
+    let value = |(sequence, value): (&Sequence, &i128)| {
+        if sequence.in_step && mv.topology().stays(shard) { "NULL".to_owned() } else { value.to_string() }
+    };
+    let (names, values) = (
+        sql::list(sequences.clone().map(|sequence| sql::literal(&sql::table(&sequence.name)))),
+        sql::list(sequences.zip(furthest).map(value)),
+    );
     format!(
-        "SELECT reshard.advance_sequence(s, v, {MOST_DRAWN}) FROM unnest(ARRAY[{names}]::regclass[], ARRAY[{values}]::numeric[]) u(s, v)"
+        "SELECT v IS NULL OR reshard.advance_sequence(s, v, {MOST_DRAWN}) FROM unnest(ARRAY[{names}]::regclass[], ARRAY[{values}]::numeric[]) u(s, v)"
     )
 }
 
@@ -97,12 +122,12 @@ pub async fn catch_up(mv: &Move, side: Side) -> Result<()> {
     if mv.layout.sequences.is_empty() {
         return Ok(());
     }
-    let furthest = furthest(mv, side.other()).await?;
+    let furthest = furthest(mv, &mv.layout.sequences, side.other()).await?;
     let on_shard = async |&shard: &ShardId| {
-        let done = mv.session(shard).texts(&mv.work(&advance(mv, &furthest))).await?;
+        let done = mv.session(shard).texts(&mv.work(&advance(mv, shard, &furthest))).await?;
         for ((sequence, &at_least), done) in mv.layout.sequences.iter().zip(&furthest).zip(&done[1..]) {
             if done.as_deref() != Some("t") {
-                restart(mv, shard, sequence, at_least).await?;
+                restart(mv, shard, sequence, Some(at_least)).await?;
             }
         }
         Ok(())
@@ -110,11 +135,23 @@ pub async fn catch_up(mv: &Move, side: Side) -> Result<()> {
     each(mv.topology().placement(side).shards(), on_shard).await.map(drop)
 }
 
-/// Gives back the increments from before the move.
+/// Gives back the increments from before the move, where that keeps the shards' values apart.
 pub async fn restore(mv: &Move, shard: ShardId) -> Result<()> {
-    for sequence in mv.layout.sequences.iter().filter(|sequence| sequence.stride.is_some()) {
+    for sequence in &mv.layout.sequences {
         let name = sql::table(&sequence.name);
-        mv.alter(shard, &name, &format!("ALTER SEQUENCE IF EXISTS {name} INCREMENT BY {}", sequence.increment)).await?;
+        match &sequence.stride {
+            Some(stride) if stride.reversible => {
+                mv.alter(shard, &name, &format!("ALTER SEQUENCE IF EXISTS {name} INCREMENT BY {}", sequence.increment))
+                    .await?
+            }
+            Some(_) if shard == mv.topology().leader(Side::From) => {
+                tracing::warn!(
+                    "sequence {} stays interleaved: with its old increment, the shards would now issue the same ids",
+                    sequence.name
+                );
+            }
+            _ => {}
+        }
     }
     Ok(())
 }

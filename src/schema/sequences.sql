@@ -17,7 +17,7 @@ END $$;
 -- Draws values until the next is `at_least` or beyond, unless that takes more than `most`; says
 -- whether it did. Unlike setval this cannot repeat a value, and unlike ALTER it never waits.
 CREATE OR REPLACE FUNCTION reshard.advance_sequence(seq regclass, at_least numeric, most bigint)
-RETURNS boolean LANGUAGE plpgsql AS $$
+RETURNS boolean LANGUAGE plpgsql STRICT AS $$
 DECLARE
     step bigint := (SELECT seqincrement FROM pg_sequence WHERE seqrelid = seq);
     short numeric;

@@ -1,7 +1,8 @@
 -- Undoes fleet/shard.sql and the guard's functions. The schema stays if it is also a control database's.
 DROP VIEW reshard.map;
 DROP SEQUENCE reshard.gate;
-DROP TABLE reshard.shard, reshard.flow, reshard.copied, reshard.dirty, reshard.pending, reshard.created, reshard.widened;
+DROP TABLE reshard.shard, reshard.flow, reshard.unsettled, reshard.known, reshard.copied, reshard.dirty,
+    reshard.pending, reshard.created, reshard.widened;
 DO $$
 BEGIN
     EXECUTE (SELECT 'DROP FUNCTION ' || string_agg(oid::regprocedure::text, ', ') FROM pg_proc WHERE pronamespace = 'reshard'::regnamespace);

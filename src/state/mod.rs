@@ -22,14 +22,19 @@ pub struct State {
     pub armed: bool,
     /// The followers' reference tables have been checked against the leader's since writes last switched.
     pub aligned: bool,
-    pub verification: Option<Verification>,
+    pub verified_at: Option<Timestamp>,
+    pub upkeep: Upkeep,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verification {
-    pub at: Timestamp,
-    /// By shard: a digest of all that would make the verification void by changing.
-    pub signatures: Vec<String>,
+/// What is next to do about a change of the shards' tables. No switch begins until it is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Upkeep {
+    Adapt,
+    Reset,
+    Recopy,
+    Reverify,
+    Done,
 }
 
 /// Finer than [`Phase`], which is what users see.
@@ -71,7 +76,15 @@ impl fmt::Display for Phase {
 
 impl State {
     pub fn new(epoch: i64) -> Self {
-        Self { stage: Stage::Preparing, epoch, published: true, armed: false, aligned: true, verification: None }
+        Self {
+            stage: Stage::Preparing,
+            epoch,
+            published: true,
+            armed: false,
+            aligned: true,
+            verified_at: None,
+            upkeep: Upkeep::Done,
+        }
     }
 
     pub fn phase(&self) -> Phase {

@@ -5,12 +5,12 @@ use super::State;
 use crate::catalog::Layout;
 use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::{self, LOCK_CLASS, Reading};
-use crate::pg::NO_TRANSACTION_TIMEOUT;
-use crate::plan::Plan;
+use crate::pg::{Access, Carrier};
+use crate::plan::{Plan, Tables};
 use serde::Deserialize;
 use serde_json::Value;
+use sqlx::PgConnection;
 use sqlx::types::Json;
-use sqlx::{Connection, PgConnection};
 use tokio::sync::Mutex;
 
 /// With the hash of a move's name, the lock that its driver holds.
@@ -36,26 +36,16 @@ pub struct Store {
     pub(super) connection: Mutex<PgConnection>,
     pub(super) name: String,
     essence: Value,
+    _carrier: Carrier,
 }
 
 impl Store {
     /// Creates nothing.
     pub async fn connect(plan: &Plan) -> Result<Self> {
-        let endpoint = fleet::endpoint(&plan.control)?;
-        let options = endpoint.sqlx_options().application_name("reshard control").options([
-            ("statement_timeout", "0"),
-            ("lock_timeout", "0"),
-            ("idle_session_timeout", "0"),
-            ("idle_in_transaction_session_timeout", "0"),
-            ("synchronous_commit", "on"),
-            ("default_transaction_isolation", "read committed"),
-            ("client_min_messages", "error"),
-        ]);
-        let connecting =
-            async { PgConnection::connect_with(&options).await.map_err(|error| Error::failed(error.to_string())) };
-        let mut connection = endpoint.in_time(connecting).await.context("control database")?;
-        sqlx::raw_sql(NO_TRANSACTION_TIMEOUT).execute(&mut connection).await?;
-        Ok(Self { connection: Mutex::new(connection), name: plan.name.clone(), essence: plan.essence() })
+        let login = fleet::endpoint(&plan.control)?.log_in("reshard control", Access::Control).await;
+        let (connection, _carrier) =
+            login.context("control database")?.into_sqlx().await.context("control database")?;
+        Ok(Self { connection: Mutex::new(connection), name: plan.name.clone(), essence: plan.essence(), _carrier })
     }
 
     /// `None` for a move that has not started. Refuses a plan that has changed since it did.
@@ -66,9 +56,14 @@ impl Store {
         }
         let query = sqlx::query_scalar(include_str!("load.sql")).bind(&self.name).bind(SEAT_CLASS);
         let Some(Json::<Record>(record)) = query.fetch_optional(connection).await? else { return Ok(None) };
-        let changed =
-            ["tables", "from", "to", "sequences"].into_iter().find(|&part| record.essence[part] != self.essence[part]);
-        match changed {
+        let tables = |essence: &Value| serde_json::from_value::<Tables>(essence["tables"].clone());
+        let (then, now) = (tables(&record.essence)?, tables(&self.essence)?);
+        // A table that is made during the move may be given a line.
+        let moving = record.layout.tables.iter().map(|table| table.root());
+        let same_tables =
+            then.others == now.others && then.named.keys().chain(moving).all(|name| then.rule(name) == now.rule(name));
+        let changed = ["from", "to", "sequences"].into_iter().find(|&part| record.essence[part] != self.essence[part]);
+        match changed.or((!same_tables || record.essence["flows"] != self.essence["flows"]).then_some("tables")) {
             None => Ok(Some(record)),
             Some(part) => Err(Error::refused(format!(
                 "`{part}` has changed since the move {} started; change it back, or give a different move a different name",
@@ -111,6 +106,18 @@ impl Store {
             .bind(&self.essence)
             .bind(Json(layout))
             .bind(Json(state))
+            .execute(&mut *self.connection.lock().await)
+            .await?;
+        Ok(())
+    }
+
+    /// With the plan that it follows from.
+    pub async fn save_layout(&self, layout: &Layout) -> Result<()> {
+        let query = sqlx::query("UPDATE reshard.move SET layout = $2, essence = $3 WHERE name = $1");
+        query
+            .bind(&self.name)
+            .bind(Json(layout))
+            .bind(&self.essence)
             .execute(&mut *self.connection.lock().await)
             .await?;
         Ok(())

@@ -1,6 +1,6 @@
 //! What commands ask of the driver, and its answers.
 
-use super::{Phase, Store};
+use super::{Phase, State, Store};
 use crate::error::Result;
 use crate::fleet::LOCK_CLASS;
 use crate::plan::Cutover;
@@ -60,6 +60,12 @@ pub struct Answer {
     pub pause_ms: Option<f64>,
     /// The report of the verification, if there was one.
     pub verification: Option<serde_json::Value>,
+}
+
+impl Answer {
+    pub fn of(state: &State) -> Self {
+        Self { phase: state.phase(), epoch: state.epoch, pause_ms: None, verification: None }
+    }
 }
 
 impl Store {

@@ -1,16 +1,20 @@
 //! Writing a source's folded changes to one target, in one transaction with the flow's position.
 
 use super::fold::Fold;
+use super::stages::{self, TableStage};
 use super::statements::{self, Set, Shape};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::Move;
-use crate::pg::{Lsn, Session};
+use crate::pg::copy::Format;
+use crate::pg::{Lsn, Session, sql};
 use crate::placement::ShardId;
 use foldhash::HashMap;
 use futures_util::FutureExt;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio_postgres::Statement;
+use tokio_postgres::error::SqlState;
 
 /// A row from another source may hold a unique value that its own stream is about to free.
 const CONFLICT_PATIENCE: Duration = Duration::from_secs(30);
@@ -19,62 +23,92 @@ pub struct Applier {
     mv: Arc<Move>,
     source: ShardId,
     session: Session,
+    format: Format,
     prepared: HashMap<(usize, Shape), Statement>,
     /// The first part of a source transaction is written, and not committed.
     open: bool,
-    missed: bool,
+    /// Tables that take no changes until they are copied again.
+    stale: BTreeSet<usize>,
+    /// Statements for the next commit.
+    records: Vec<String>,
 }
 
+/// What went wrong, and in which table if it was in one.
+type Failure = (Option<usize>, Error);
+
 impl Applier {
-    pub async fn connect(mv: Arc<Move>, source: ShardId, target: ShardId) -> Result<Self> {
-        let session = mv.writer(target, "apply").await?;
+    pub async fn connect(mv: Arc<Move>, source: ShardId, target: ShardId, stale: BTreeSet<usize>) -> Result<Self> {
+        let (session, format) = (mv.writer(target, "apply").await?, mv.layout.stream_format());
         // Each row is found through its key's index. Left to itself, the planner scans the whole table
         // for a large set, again for every batch.
         let by_index = "SET enable_hashjoin = off; SET enable_mergejoin = off; SET enable_seqscan = off; SET enable_bitmapscan = off";
-        session.batch(&format!("{by_index}; SET plan_cache_mode = force_generic_plan; SET work_mem = '32MB'")).await?;
-        Ok(Self { mv, source, session, prepared: HashMap::default(), open: false, missed: false })
+        let types = statements::wrapper_types(&mv.layout);
+        session
+            .batch(&format!("{by_index}; SET plan_cache_mode = force_generic_plan; SET work_mem = '32MB'; {types}"))
+            .await?;
+        Ok(Self { mv, source, session, format, prepared: HashMap::default(), open: false, stale, records: Vec::new() })
     }
 
     /// With no position, the fold ends inside a source transaction, and the commit waits for the rest.
     pub async fn apply(&mut self, fold: Fold, position: Option<Lsn>) -> Result<()> {
+        fold.stale.iter().for_each(|&index| self.give_up(index, "the source's changes no longer fit it"));
         let (begin, undo) = match self.open {
             true => ("RELEASE part; SAVEPOINT part".to_owned(), "ROLLBACK TO part"),
             false if position.is_none() => (format!("{}; SAVEPOINT part", self.mv.begin()), "ROLLBACK"),
             false => (self.mv.begin(), "ROLLBACK"),
         };
+        if self.open {
+            self.session.batch(&begin).await?;
+        }
         let deadline = Instant::now() + CONFLICT_PATIENCE;
         let mut careful = false;
-        while let Err(error) = self.write(&begin, &fold, careful).await {
-            if !(error.is_collision() || error.is_contention()) || Instant::now() > deadline {
-                return Err(error).context(format_args!("applying changes from shard {}", self.mv.name(self.source)));
-            }
-            self.session.batch(undo).await?;
-            if std::mem::replace(&mut careful, true) {
+        while let Err((table, error)) = self.write(if self.open { "" } else { &begin }, &fold, careful).await {
+            let passing = error.is_collision() || error.is_contention();
+            // Bytes of one type that are read as another are a protocol violation.
+            let misfit =
+                table.filter(|_| !passing && (error.kind == Kind::Blocked || error.is(&SqlState::PROTOCOL_VIOLATION)));
+            if let Some(index) = misfit {
+                self.give_up(index, &format!("it no longer takes the source's changes ({error})"));
+            } else if !passing || Instant::now() > deadline {
+                let table =
+                    table.map(|index| format!(", table {}", self.mv.layout.tables[index].name)).unwrap_or_default();
+                return Err(error)
+                    .context(format_args!("applying changes from shard {}{table}", self.mv.name(self.source)));
+            } else if std::mem::replace(&mut careful, true) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
+            self.session.batch(undo).await?;
         }
         self.open = position.is_none();
         let Some(position) = position else { return Ok(()) };
-        let (misses, source) = (u8::from(std::mem::take(&mut self.missed)), self.mv.literal(self.source));
-        let record =
-            format!("UPDATE reshard.flow SET position = greatest(position, '{position}'), misses = misses + {misses}");
-        self.session.batch(&format!("{record} WHERE source = {source}; COMMIT")).await
+        let advance = format!(
+            "UPDATE reshard.flow SET position = greatest(position, '{position}') WHERE source = {}",
+            self.mv.literal(self.source)
+        );
+        self.session.batch(&format!("{}; {advance}; COMMIT", std::mem::take(&mut self.records).join(";"))).await
     }
 
-    async fn write(&mut self, begin: &str, fold: &Fold, careful: bool) -> Result<()> {
-        let tables = &self.mv.layout.tables;
+    fn give_up(&mut self, index: usize, why: &str) {
+        let table = &self.mv.layout.tables[index];
+        if self.stale.insert(index) {
+            tracing::warn!("{}: table {} will be copied again, as {why}", self.session.place(), table.name);
+            self.records.push(stages::set(&self.mv, self.source, [&**table], TableStage::Stale));
+        }
+    }
+
+    async fn write(&mut self, begin: &str, fold: &Fold, careful: bool) -> Result<(), Failure> {
+        let (tables, client, place) = (&self.mv.layout.tables, self.session.client(), self.session.place());
         let mut sets: Vec<(usize, Set)> = Vec::new();
-        for (&index, changes) in &fold.tables {
+        for (&index, changes) in fold.tables.iter().filter(|(index, _)| !self.stale.contains(index)) {
             sets.extend(statements::sets(&tables[index], changes, careful).into_iter().map(|set| (index, set)));
         }
-        let (client, place) = (self.session.client(), self.session.place());
-        for (index, set) in &sets {
-            if !self.prepared.contains_key(&(*index, set.shape)) {
-                let sql =
-                    statements::statement(&tables[*index], set.shape, set.arrays.len(), &self.mv.literal(self.source));
-                let statement =
-                    client.prepare(&sql).await.context(format_args!("{place}, table {}", tables[*index].name))?;
-                self.prepared.insert((*index, set.shape), statement);
+        for &(index, Set { shape, .. }) in &sets {
+            if !self.prepared.contains_key(&(index, shape)) {
+                let sql = statements::statement(&tables[index], shape, self.format, &self.mv.literal(self.source));
+                self.prepared.insert(
+                    (index, shape),
+                    client.prepare(&sql).await.context(place).map_err(|error| (Some(index), error))?,
+                );
             }
         }
 
@@ -82,19 +116,19 @@ impl Applier {
         let requests =
             sets.iter().map(|(index, set)| sent(client.execute_raw(&self.prepared[&(*index, set.shape)], &set.arrays)));
         let requests: Vec<_> = requests.collect();
-        begun.await?;
-        let mut missed = None;
-        for (request, (index, set)) in requests.into_iter().zip(&sets) {
-            let changed = request.await;
-            let table = &tables[*index].name;
-            let changed = changed.context(format_args!("{place}, table {table}"))?;
-            missed = missed.or(set.expected.filter(|&expected| expected != changed).map(|_| table));
+        begun.await.map_err(|error| (None, error))?;
+        let mut missed = BTreeSet::new();
+        for (request, &(index, Set { expected, .. })) in requests.into_iter().zip(&sets) {
+            let changed = request.await.context(place).map_err(|error| (Some(index), error))?;
+            missed.extend(expected.filter(|&expected| expected != changed).map(|_| index));
         }
-        if let Some(table) = missed {
+        for table in missed.into_iter().map(|index| &tables[index]) {
             tracing::warn!(
-                "{place}, table {table}: a row that the stream expected is not there; a switch will verify first"
+                "{place}: table {} lacks a row that the stream expected, so it will be verified again",
+                table.name
             );
-            self.missed = true;
+            self.records
+                .push(format!("UPDATE reshard.known SET verified = 'no' WHERE tbl = {}", sql::literal(&table.sql())));
         }
         Ok(())
     }

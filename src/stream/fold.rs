@@ -1,12 +1,12 @@
 //! Folding many changes into their net effect on each row. No I/O.
 //!
-//! A row is its cells in the order of [`Table::columns`], each a length and then text, which is also
-//! how a binary `text[]` frames its elements. The key comes first, so it is a prefix of the row.
+//! A row is its cells in the order of [`Table::columns`], each a length and then a value, which is
+//! also how an array in binary frames its elements. The key comes first, so it is a prefix of the row.
 
 use crate::catalog::Table;
 use crate::pg::pgoutput::Cell;
 use foldhash::{HashMap, HashSet};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const NULL: [u8; 4] = (-1i32).to_be_bytes();
 /// Stands for a value that the log left out because it did not change.
@@ -16,16 +16,16 @@ const ENTRY_BYTES: usize = 128;
 
 pub type Row = Vec<u8>;
 
-pub fn encode<'a>(cells: impl Iterator<Item = Cell<'a>> + Clone) -> Row {
-    let len = |cell| if let Cell::Text(text) = cell { 4 + text.len() } else { 4 };
-    let mut row = Vec::with_capacity(cells.clone().map(len).sum());
+pub fn encode(cells: &[Cell]) -> Row {
+    let len = |cell: &Cell| if let Cell::Value(value) = cell { 4 + value.len() } else { 4 };
+    let mut row = Vec::with_capacity(cells.iter().map(len).sum());
     for cell in cells {
         match cell {
             Cell::Null => row.extend(NULL),
             Cell::Unchanged => row.extend(GAP),
-            Cell::Text(text) => {
-                row.extend((text.len() as i32).to_be_bytes());
-                row.extend_from_slice(text);
+            Cell::Value(value) => {
+                row.extend((value.len() as i32).to_be_bytes());
+                row.extend_from_slice(value);
             }
         }
     }
@@ -73,6 +73,8 @@ pub struct Changes {
 #[derive(Debug, Default)]
 pub struct Fold {
     pub tables: BTreeMap<usize, Changes>,
+    /// Tables with a change that could not be followed.
+    pub stale: BTreeSet<usize>,
     pub bytes: usize,
 }
 
@@ -110,6 +112,10 @@ impl Fold {
         changes.rows.insert(new_key.to_vec(), (origin, new));
     }
 
+    pub fn lose(&mut self, index: usize) {
+        self.bytes += usize::from(self.stale.insert(index));
+    }
+
     /// A fuzzy copy may have caught the row in any state, so even a change that was undone counts.
     pub fn touch(&mut self, index: usize, key: &[u8]) {
         let dirty = &mut self.tables.entry(index).or_default().dirty;
@@ -123,13 +129,13 @@ impl Fold {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::catalog::KeyColumn;
+    use crate::catalog::{KeyColumn, Route};
     use crate::plan::TableName;
     use proptest::prelude::*;
 
     fn row(key: u8, value: Option<u8>) -> Row {
         let value = value.map(|value| [value]);
-        encode([Cell::Text(&[key]), value.as_ref().map_or(Cell::Unchanged, |value| Cell::Text(value))].into_iter())
+        encode(&[Cell::Value(&[key]), value.as_ref().map_or(Cell::Unchanged, |value| Cell::Value(value))])
     }
 
     proptest! {
@@ -141,7 +147,7 @@ mod tests {
         ) {
             let table = Table {
                 name: TableName { schema: "s".into(), name: "t".into() },
-                ancestors: vec![], reference: false, key_type: None, columns: vec![], fuzzy: true,
+                ancestors: vec![], route: Route::Reference, generated: vec![], unique: vec![], columns: vec![], fuzzy: true,
                 key: vec![KeyColumn { name: "k".into(), equals: "=".into() }],
             };
             let (mut model, mut fold) = (before.clone(), Fold::default());

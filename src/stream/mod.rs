@@ -3,11 +3,13 @@
 //! Every shard's stream follows the same rule, so the reverse stream is the same code.
 
 mod apply;
+mod change;
 mod fold;
 mod reader;
 mod route;
 pub mod slots;
 mod source;
+pub mod stages;
 mod statements;
 
 pub use source::Source;
@@ -18,6 +20,7 @@ use crate::fleet::{Move, each};
 use crate::pg::Lsn;
 use crate::placement::{ShardId, Side};
 use slots::{Snapshot, Waiting};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
@@ -119,11 +122,13 @@ impl Streams {
 }
 
 impl Hold<'_> {
-    /// `mended` are the targets that now equal the snapshot, and get whole changes from here on.
-    pub fn release(self, mended: &[ShardId]) {
+    /// `mended` are the targets and tables that now equal the snapshot, and get whole changes from here on.
+    pub fn release(self, mended: &[(ShardId, BTreeSet<usize>)]) {
         for source in self.0 {
             source.orders.send_modify(|orders| {
-                orders.tracking.retain(|target| !mended.contains(target));
+                for (target, tables) in mended {
+                    orders.tracking.entry(*target).and_modify(|tracking| *tracking = Arc::new(&**tracking - tables));
+                }
                 orders.limit = Lsn::MAX;
             });
         }

@@ -17,8 +17,9 @@ use crate::pg::Lsn;
 use crate::pg::pgoutput::{self, Message};
 use crate::pg::replication::{Event, Replication};
 use crate::placement::{ShardId, Side};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -43,7 +44,8 @@ pub struct Orders {
     pub limit: Lsn,
     /// A switch is on: latency counts for more than work saved.
     pub eager: bool,
-    pub tracking: BTreeSet<ShardId>,
+    /// By target, the tables for which only keys are kept.
+    pub tracking: BTreeMap<ShardId, Arc<BTreeSet<usize>>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -131,7 +133,7 @@ impl Reader {
             // Read after the socket, so that all in the buffer committed before any limit not yet seen.
             let Orders { writes, limit, eager, tracking } = orders.borrow_and_update().clone();
             self.router.writes = writes;
-            self.router.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking.contains(&outbox.target));
+            self.router.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking[&outbox.target].clone());
             let now = Instant::now();
             let hungry = self.route(limit, now)?;
             if !self.in_transaction {
@@ -203,10 +205,10 @@ impl Reader {
                 }
                 message @ Message::Begin { .. } => {
                     self.in_transaction = true;
-                    self.router.feed(message)?;
+                    self.router.feed(message, &data)?;
                 }
                 message @ Message::Commit { end, unix_micros } => {
-                    self.router.feed(message)?;
+                    self.router.feed(message, &data)?;
                     self.in_transaction = false;
                     let lag = Duration::from_micros(sent_micros.saturating_sub(unix_micros).max(0) as u64);
                     self.linger = (lag / 4).clamp(LINGER[0], LINGER[1]);
@@ -216,7 +218,7 @@ impl Reader {
                     }
                     self.dispatch(now);
                 }
-                message => self.router.feed(message)?,
+                message => self.router.feed(message, &data)?,
             }
         }
     }

@@ -1,5 +1,6 @@
 //! Replication slots, and the record that each target keeps of what it has had from one.
 
+use super::stages::{self, TableStage};
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::replication::Replication;
@@ -11,28 +12,13 @@ use std::time::{Duration, Instant};
 const SLOT_WAIT: &str = "SET lock_timeout = '5s'";
 const PATIENCE: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlowStage {
-    /// Ranges are still to come.
-    Copying,
-    /// Every range has come, and the dirty rows are still to mend.
-    Mending,
-    Streaming,
-}
-
-pub async fn flow(mv: &Move, source: ShardId, target: ShardId) -> Result<(FlowStage, Lsn)> {
-    let query = format!("SELECT stage || ' ' || position FROM reshard.flow WHERE source = {}", mv.literal(source));
-    let row = mv.session(target).texts(&query).await?.pop().flatten().unwrap_or_default();
-    match row.split_once(' ') {
-        Some(("copying", position)) => Ok((FlowStage::Copying, position.parse()?)),
-        Some(("mending", position)) => Ok((FlowStage::Mending, position.parse()?)),
-        Some(("streaming", position)) => Ok((FlowStage::Streaming, position.parse()?)),
-        _ => Err(Error::blocked(format!(
-            "shard {} has lost its record of what shard {} sent",
-            mv.name(target),
-            mv.name(source)
-        ))),
-    }
+/// All that the source committed before this is accounted for on the target.
+pub async fn position(mv: &Move, source: ShardId, target: ShardId) -> Result<Lsn> {
+    let query = format!("SELECT position FROM reshard.flow WHERE source = {}", mv.literal(source));
+    let lost = || {
+        Error::blocked(format!("shard {} has lost its record of what shard {} sent", mv.name(target), mv.name(source)))
+    };
+    mv.session(target).texts(&query).await?.pop().flatten().ok_or_else(lost)?.parse()
 }
 
 /// Gives a source a new slot, and each of its targets a flow that starts there. The source must be
@@ -46,21 +32,19 @@ pub async fn create(mv: &Move, source: ShardId) -> Result<()> {
             None => waiting.again(mv, source).await?,
         }
     };
-    let copies_to = mv.topology().targets(Side::From, source);
-    if !copies_to.is_empty() {
-        outlast_older_transactions(mv, source, &mut waiting).await?;
-    }
     each(mv.topology().neighbours(source), async |target| {
-        let (name, stage) = (mv.literal(source), if copies_to.contains(&target) { "copying" } else { "streaming" });
-        let forget = format!("DELETE FROM reshard.flow WHERE source = {name}");
-        mv.run(target, &format!("{forget}; INSERT INTO reshard.flow VALUES ({name}, '{stage}', '{position}')")).await
+        let copied = mv.layout.tables.iter().filter(|table| table.targets(mv.topology(), Side::From, source).contains(&target));
+        let (name, stages) = (mv.literal(source), stages::set(mv, source, copied.map(|table| &**table), TableStage::Copying));
+        let flow = format!("INSERT INTO reshard.flow VALUES ({name}, '{position}') ON CONFLICT (source) DO UPDATE SET position = excluded.position");
+        mv.run(target, &format!("{flow}; {stages}")).await
     })
     .await?;
     Ok(())
 }
 
-/// A commit can be in the log, and so before the slot, while no snapshot sees it yet.
-async fn outlast_older_transactions(mv: &Move, source: ShardId, waiting: &mut Waiting) -> Result<()> {
+/// A commit can be in the log, and so behind the stream, while no snapshot sees it yet.
+pub async fn outlast_older_transactions(mv: &Move, source: ShardId) -> Result<()> {
+    let mut waiting = Waiting::new();
     let session = mv.session(source);
     let ours = session.text("SELECT pg_current_xact_id()").await?;
     let (mut pause, query) =

@@ -4,12 +4,13 @@ use super::apply::Applier;
 use super::fold::Fold;
 use super::reader::{Link, Orders, Reader, Watermark};
 use super::route::{Outbox, Router};
-use super::slots::{self, FlowStage};
+use super::slots;
+use super::stages::{Stages, TableStage};
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::{Lsn, Session};
 use crate::placement::{ShardId, Side};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::runtime::{self, Handle};
@@ -42,29 +43,40 @@ impl Source {
     ) -> Result<Self> {
         let topology = mv.topology();
         let links = each(topology.neighbours(shard), async |target| {
-            let (applier, (stage, start)) =
-                tokio::try_join!(Applier::connect(mv.clone(), shard, target), slots::flow(&mv, shard, target))?;
-            Ok((
-                Link::new(applier, start),
-                Outbox { target, start, tracking: stage != FlowStage::Streaming, fold: Fold::default() },
-            ))
+            let (stages, start) =
+                tokio::try_join!(Stages::read(&mv, shard, target), slots::position(&mv, shard, target))?;
+            let applier = Applier::connect(mv.clone(), shard, target, stages.at(TableStage::Stale)).await?;
+            let tracking = Arc::new(&stages.at(TableStage::Copying) | &stages.at(TableStage::Mending));
+            Ok((Link::new(applier, start), Outbox { target, start, tracking, fold: Fold::default() }))
         });
         let (links, session) = tokio::try_join!(links, mv.writer(shard, "marker"))?;
+        let oids = session.query("SELECT tbl, relid FROM reshard.known", &[]).await?;
+        let oids: BTreeMap<&str, u32> = oids.iter().map(|row| (row.get(0), row.get(1))).collect();
+        let tables = mv
+            .layout
+            .tables
+            .iter()
+            .enumerate()
+            .filter_map(|(index, table)| Some((*oids.get(table.sql().as_str())?, index)))
+            .collect();
         let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
         let starts = outboxes.iter().map(|outbox| outbox.start);
         let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
         slots::check_continuous(&mv, shard, earliest, latest).await?;
 
-        let tracking = outboxes.iter().filter(|outbox| outbox.tracking).map(|outbox| outbox.target).collect();
+        let tracking = outboxes.iter().map(|outbox| (outbox.target, outbox.tracking.clone())).collect();
         let (orders, heard) = watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking });
         let (report, applied) = watch::channel(Watermark::default());
         let all_links: usize = topology.all().map(|shard| topology.neighbours(shard).len()).sum();
         let batch_bytes = (FOLD_BYTES / all_links).clamp(64 << 10, 4 << 20);
         let (stop, workers, faulted) = (CancellationToken::new(), Handle::current(), fault.clone());
-        let (stopped, router, moving) = (stop.clone(), Router::new(mv.clone(), shard, writes, outboxes), mv.clone());
+        let (stopped, router, moving) =
+            (stop.clone(), Router::new(mv.clone(), shard, writes, tables, outboxes), mv.clone());
         let reading = async move {
             let mut connection = moving.replication(shard, "stream").await?;
-            connection.start(&moving.slot(shard), &moving.publication(), earliest).await?;
+            connection
+                .start(&moving.slot(shard), &moving.publication(), earliest, moving.layout.stream_format())
+                .await?;
             Reader::new(connection, router, links, earliest, workers, batch_bytes).run(heard, report).await
         };
         let thread = tokio::task::spawn_blocking(move || {

@@ -1,10 +1,13 @@
 //! Turning a table's folded changes into a few statements over arrays. No I/O.
 
 use super::fold::{self, Changes, GAP, Origin};
-use crate::catalog::Table;
+use crate::catalog::{Column, Layout, Table};
+use crate::pg::copy::Format;
 use crate::pg::sql;
-use bytes::BytesMut;
-use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+use bytes::{BufMut, BytesMut};
+use sha2::{Digest, Sha256};
+use std::collections::BTreeSet;
+use tokio_postgres::types::{IsNull, Kind, ToSql, Type, to_sql_checked};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Shape {
@@ -25,14 +28,27 @@ pub enum Shape {
 
 pub struct Set {
     pub shape: Shape,
-    pub arrays: Vec<TextArray>,
+    pub arrays: Vec<Array>,
     /// How many rows it must change, or else the target was not as the source left it.
     pub expected: Option<u64>,
 }
 
+impl Shape {
+    /// The column of each array that it takes; `None` is one of plain text.
+    fn columns(self, table: &Table) -> Vec<Option<&Column>> {
+        let (row, key) = (table.columns.iter().map(Some), table.columns[..table.key.len()].iter().map(Some));
+        match self {
+            Self::Delete | Self::MarkDirty => key.collect(),
+            Self::Insert => row.collect(),
+            Self::Update | Self::DeleteTwins => row.chain([None]).collect(),
+            Self::Reinsert => row.chain([None]).chain(key).collect(),
+        }
+    }
+}
+
 impl Set {
-    fn new(shape: Shape, width: usize) -> Self {
-        Self { shape, arrays: (0..width).map(|_| TextArray::default()).collect(), expected: Some(0) }
+    fn new(table: &Table, shape: Shape) -> Self {
+        Self { shape, arrays: shape.columns(table).iter().map(|_| Array::default()).collect(), expected: Some(0) }
     }
 
     fn push<'a>(&mut self, cells: impl Iterator<Item = &'a [u8]>, rows: u64) {
@@ -47,16 +63,20 @@ impl Set {
 /// The sets for a table, in the order to run them. `careful` avoids UPDATE, which checks unique
 /// values one row at a time.
 pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
-    let (width, key_width) = (table.columns.len(), table.key.len());
-    let mut delete = Set::new(Shape::Delete, key_width);
-    let mut twins = Set::new(Shape::DeleteTwins, width + 1);
-    let mut update = Set::new(Shape::Update, width + 1);
-    let mut reinsert = Set::new(Shape::Reinsert, width + 1 + key_width);
-    let mut insert = Set::new(Shape::Insert, width);
-    let mut dirty = Set::new(Shape::MarkDirty, key_width);
-
-    let values = &table.columns[key_width..];
-    let updatable = !careful && !table.reference && !values.is_empty() && values.iter().all(|column| column.assignable);
+    let shapes = [
+        Shape::Delete,
+        Shape::DeleteTwins,
+        Shape::Update,
+        Shape::Reinsert,
+        Shape::Delete,
+        Shape::Insert,
+        Shape::MarkDirty,
+    ];
+    let [mut delete, mut twins, mut update, mut reinsert, mut displace, mut insert, mut dirty] =
+        shapes.map(|shape| Set::new(table, shape));
+    let values = &table.columns[table.key.len()..];
+    let updatable =
+        !careful && !table.is_reference() && !values.is_empty() && values.iter().all(|column| column.assignable);
     changes.deleted.iter().for_each(|key| delete.push(fold::cells(key), 1));
     // Bytewise order is near enough to an index's for neighbours to share its pages.
     let mut rows: Vec<_> = changes.rows.iter().collect();
@@ -73,8 +93,8 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
             if *origin != Origin::Nowhere {
                 delete.push(fold::cells(old_key), 1);
             }
-            if table.reference {
-                delete.push(fold::cells(key), 1);
+            if table.is_reference() {
+                displace.push(fold::cells(key), 1);
             }
             insert.push(fold::cells(row), 1);
         }
@@ -90,11 +110,12 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
     }
     changes.dirty.iter().for_each(|key| dirty.push(fold::cells(key), 1));
 
-    let mut sets = vec![delete, twins, update, reinsert, insert, dirty];
+    let mut sets = vec![delete, twins, update, reinsert, displace, insert, dirty];
     sets.retain(|set| set.expected > Some(0));
     // The application writes a reference table one shard at a time, so a shard that has just left
     // service may be a write ahead of its leader, or behind.
-    sets.iter_mut().filter(|set| table.reference || set.shape == Shape::MarkDirty).for_each(|set| set.expected = None);
+    let unsure = |set: &&mut Set| set.shape == Shape::MarkDirty || table.is_reference() && set.shape != Shape::Reinsert;
+    sets.iter_mut().filter(unsure).for_each(|set| set.expected = None);
     sets
 }
 
@@ -107,13 +128,35 @@ fn gaps(row: &[u8]) -> Option<Vec<u8>> {
     fold::has_gaps(row).then(|| cell(&fold::cells(row).map(|cell| b'0' + u8::from(cell == GAP)).collect::<Vec<_>>()))
 }
 
-/// The statement for a set of `arrays` arrays, which it calls `v.c0`, `v.c1` and so on. `source` is a literal.
-pub fn statement(table: &Table, shape: Shape, arrays: usize, source: &str) -> String {
-    let (name, width) = (table.sql(), table.columns.len());
+/// There are no arrays of arrays, so in binary each value of an array column goes inside a row of one field.
+fn wrapper(column: &Column) -> Option<String> {
+    let digest: String = column.base.ends_with("[]").then(|| Sha256::digest(&column.base))?[..8]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
+    Some(format!("pg_temp.reshard_{digest}"))
+}
+
+/// The statements that create the types of [`wrapper`].
+pub fn wrapper_types(layout: &Layout) -> String {
+    let columns =
+        layout.tables.iter().flat_map(|table| &table.columns).filter(|_| layout.stream_format() == Format::Binary);
+    let types =
+        columns.filter_map(|column| Some(format!("CREATE TYPE {} AS (value {})", wrapper(column)?, column.base)));
+    sql::join(types.collect::<BTreeSet<_>>(), ";")
+}
+
+/// The statement for a set, whose arrays it calls `v.c0`, `v.c1` and so on. `source` is a literal.
+pub fn statement(table: &Table, shape: Shape, format: Format, source: &str) -> String {
+    let (name, width, columns) = (table.sql(), table.columns.len(), shape.columns(table));
+    let element = |column: &Option<&Column>| match column.filter(|_| format == Format::Binary) {
+        Some(column) => wrapper(column).unwrap_or_else(|| column.base.clone()),
+        None => "text".to_owned(),
+    };
     let given = format!(
-        "ROWS FROM ({}) WITH ORDINALITY v({}, n)",
-        sql::list((1..=arrays).map(|i| format!("unnest(${i}::text[])"))),
-        sql::list((0..arrays).map(|i| format!("c{i}")))
+        "ROWS FROM ({}) v({})",
+        sql::list(columns.iter().zip(1..).map(|(column, i)| format!("unnest(${i}::{}[])", element(column)))),
+        sql::list((0..columns.len()).map(|i| format!("c{i}")))
     );
     let value = |i: usize| format!("v.c{i}::{}", table.columns[i].base);
     let stored = |i: usize| format!("t.{}", sql::ident(&table.columns[i].name));
@@ -122,10 +165,13 @@ pub fn statement(table: &Table, shape: Shape, arrays: usize, source: &str) -> St
         false => value(i),
     };
     let key_at = |first: usize| table.has_key(|i| format!("v.c{}", first + i));
-    let insert = format!("INSERT INTO {} OVERRIDING SYSTEM VALUE", table.with_columns());
+    let (written, insert) = (
+        table.stored().map(|(i, _)| i),
+        format!("INSERT INTO {name} ({}) OVERRIDING SYSTEM VALUE", table.stored_list()),
+    );
     match shape {
         Shape::Delete => format!("DELETE FROM ONLY {name} t USING {given} WHERE {}", key_at(0)),
-        Shape::Insert => format!("{insert} SELECT {} FROM {given}", sql::list((0..width).map(value))),
+        Shape::Insert => format!("{insert} SELECT {} FROM {given}", sql::list(written.map(value))),
         Shape::Update => {
             let set = (table.key.len()..width)
                 .map(|i| format!("{} = {}", sql::ident(&table.columns[i].name), value_or_stored(i)));
@@ -135,14 +181,13 @@ pub fn statement(table: &Table, shape: Shape, arrays: usize, source: &str) -> St
             "WITH gone AS (DELETE FROM ONLY {name} t USING {given} WHERE {} RETURNING {})
              {insert} SELECT * FROM gone WHERE (SELECT count(*) FROM gone) > 0",
             key_at(width + 1),
-            sql::list((0..width).map(|i| format!("{} AS c{i}", value_or_stored(i))))
+            sql::list(written.map(|i| format!("{} AS c{i}", value_or_stored(i))))
         ),
         Shape::DeleteTwins => {
             // Text tells 1.0 from 1.00, matches NULLs, and needs no `=` of the column's type.
             let digest = |columns: String| format!("sha256(convert_to(ROW({columns})::text, 'UTF8'))::text");
-            let first = &table.columns[0];
-            let narrow = match table.key_type.filter(|_| first.not_null) {
-                Some(_) => format!("{}::{base} = ANY ($1::text[]::{base}[])", stored(0), base = first.base),
+            let narrow = match table.routing().first().filter(|first| first.not_null) {
+                Some(first) => format!("{}::{} = ANY (ARRAY(SELECT {} FROM {given}))", stored(0), first.base, value(0)),
                 None => "true".to_owned(),
             };
             let (wanted, found) = (digest(sql::list((0..width).map(value))), digest(sql::list((0..width).map(stored))));
@@ -157,7 +202,7 @@ pub fn statement(table: &Table, shape: Shape, arrays: usize, source: &str) -> St
             sql::fill(include_str!("delete_twins.sql"), &values.map(|(name, value)| (name, value.as_str())))
         }
         Shape::MarkDirty => {
-            let parts = sql::list((0..arrays).map(|i| format!("v.c{i}")));
+            let parts = sql::list((0..columns.len()).map(|i| format!("{}::text", value(i))));
             mark_dirty(table, source, &format!("SELECT to_jsonb(ARRAY[{parts}]) FROM {given}"))
         }
     }
@@ -172,25 +217,32 @@ pub fn mark_dirty(table: &Table, source: &str, keys: &str) -> String {
     )
 }
 
-/// A `text[]` whose elements are framed already.
+/// An array whose elements are framed already.
 #[derive(Debug, Default)]
-pub struct TextArray {
-    len: i32,
+pub struct Array {
+    len: u32,
     elements: Vec<u8>,
 }
 
-impl ToSql for TextArray {
-    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+impl ToSql for Array {
+    fn to_sql(&self, array: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        let Kind::Array(element) = array.kind() else { return Err("not an array".into()) };
         // One dimension, NULLs allowed, the element type, the length and the first index.
-        for word in [1, 1, Type::TEXT.oid() as i32, self.len, 1] {
-            out.extend_from_slice(&word.to_be_bytes());
+        [1, 1, element.oid(), self.len, 1].into_iter().for_each(|word| out.put_u32(word));
+        let Kind::Composite(wrapped) = element.kind() else {
+            out.extend_from_slice(&self.elements);
+            return Ok(IsNull::No);
+        };
+        for cell in fold::cells(&self.elements) {
+            // The row's length, its one field, and that field's type.
+            [8 + cell.len() as u32, 1, wrapped[0].type_().oid()].into_iter().for_each(|word| out.put_u32(word));
+            out.extend_from_slice(cell);
         }
-        out.extend_from_slice(&self.elements);
         Ok(IsNull::No)
     }
 
-    fn accepts(ty: &Type) -> bool {
-        *ty == Type::TEXT_ARRAY
+    fn accepts(_: &Type) -> bool {
+        true
     }
 
     to_sql_checked!();

@@ -27,7 +27,7 @@ pub async fn table(mut scan: Scan, views: &[Arc<View>], findings: &mut Findings)
             .for_each(|(_, tally)| sum.add(&tally.buckets[bucket]));
         sum
     };
-    let differs = |&bucket: &usize| match scan.table.reference {
+    let differs = |&bucket: &usize| match scan.table.is_reference() {
         true => tallies.iter().any(|tally| tally.buckets[bucket] != tallies[0].buckets[bucket]),
         false => {
             sum(true, bucket) != sum(false, bucket) || tallies.iter().any(|tally| tally.misplaced.contains_key(&bucket))

@@ -3,7 +3,6 @@
 mod compare;
 mod report;
 mod scan;
-pub mod signature;
 
 pub use report::{Fault, Findings, Report};
 
@@ -61,7 +60,7 @@ impl<'a> Comparison<'a> {
     /// Compares the reference tables of the shards in service, which the application writes one by one.
     pub async fn peers(fleet: &'a Fleet, side: Side, tables: &[Arc<Table>]) -> Result<Findings> {
         let several = fleet.topology().placement(side).shards().len() > 1;
-        let tables = tables.iter().filter(|table| table.reference && several).cloned().collect();
+        let tables = tables.iter().filter(|table| table.is_reference() && several).cloned().collect();
         Self { fleet, side, tables, targets: BTreeSet::new() }.look_twice(true).await
     }
 
@@ -100,7 +99,7 @@ impl<'a> Comparison<'a> {
                 (views, round) = (self.views(streams).await?, (file.bytes, 1));
             }
             let has_say = |view: &&Arc<View>| {
-                !table.reference
+                !table.is_reference()
                     || if view.originals {
                         peers || view.shard == leader
                     } else {

@@ -85,11 +85,6 @@ pub struct Scan {
 /// The most rows that one scan names.
 const MOST_NAMED: usize = 250_000;
 
-/// The columns that name a row in a report: its key, or failing that its shard key.
-pub fn label_width(table: &Table) -> usize {
-    table.key.len().max(table.key_type.is_some().into())
-}
-
 impl Scan {
     pub async fn run(self, view: Arc<View>) -> Result<Tally> {
         self.read(&view).await.context(format_args!("reading table {}", self.table.name))
@@ -103,7 +98,7 @@ impl Scan {
             ("real" | "double precision", name) => format!("CASE WHEN {name} = 'NaN' THEN 'NaN' ELSE {name} END"),
             (_, name) => name,
         });
-        let label = (!self.open.is_empty()).then(|| format!("{}::text", table.key_json(label_width(table))));
+        let label = (!self.open.is_empty()).then(|| format!("{}::text", table.key_json()));
         let query = format!("SELECT {} FROM ONLY {} t", sql::list(columns.chain(label)), table.sql());
         let mut reader = Reader::open(&view.session, &query, format).await?;
 
@@ -113,7 +108,7 @@ impl Scan {
             totals: BTreeMap::new(),
             named: Vec::new(),
         };
-        let (mut locator, mut meter) = (Locator::default(), self.fleet.meter(view.shard));
+        let (mut locator, mut meter) = (Locator::new(format), self.fleet.meter(view.shard));
         let hasher = foldhash::quality::FixedState::default();
         while let Some(row) = reader.next().await? {
             if meter.count(&row) {
@@ -122,10 +117,10 @@ impl Scan {
             let fields = format.fields(&row)?;
             let (fields, label) =
                 if self.open.is_empty() { (fields, &[][..]) } else { format.split(fields, table.columns.len())? };
-            let standing = if table.reference {
+            let standing = if table.is_reference() {
                 Standing::Reference
             } else {
-                let homes = locator.of_row(topology, table, format, fields)?;
+                let homes = locator.of_row(topology, table, fields)?;
                 match homes.map(|homes| (homes.on(side), homes.on(side.other()))) {
                     Some((owner, other)) if owner == view.shard && view.originals => {
                         if other == owner {
@@ -159,7 +154,7 @@ impl Scan {
                 _ => tally.buckets[bucket].add(&sum),
             }
             if self.open.contains(&bucket) && tally.named.len() < MOST_NAMED {
-                let key = serde_json::from_slice(&format.first(label)?.unwrap_or_default())?;
+                let key = serde_json::from_slice(&format.value(label, 0)?.unwrap_or_default())?;
                 tally.named.push(Named { standing, key, hash });
             }
         }

@@ -33,7 +33,7 @@ async fn the_copy_keeps_to_its_throttle() {
     let run = world.spawn("run --until caught-up");
     world.until("a", "SELECT EXISTS (SELECT FROM pg_stat_progress_copy)").await;
     let began = Instant::now();
-    world.until("a", "SELECT stage <> 'copying' FROM reshard.flow").await;
+    world.until("a", "SELECT NOT EXISTS (SELECT FROM reshard.unsettled WHERE stage = 'copying')").await;
     let rate = bytes / began.elapsed().as_secs_f64();
     assert!((1.8e6..=2.2e6).contains(&rate), "{rate} bytes a second");
     crate::support::finish(run).await.exits(0).says(&["copying", "rows", "MB/s", "left", "lag"]);

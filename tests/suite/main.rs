@@ -3,12 +3,18 @@
 mod support;
 
 mod commands;
+mod connections;
 mod copy;
+mod generated;
 mod guard;
+mod hard_data;
 mod interruptions;
+mod keys;
 mod pagila;
 mod placement;
 mod plans;
 mod preflight;
+mod schema_changes;
 mod shapes;
 mod verify;
+mod versions;

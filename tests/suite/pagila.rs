@@ -13,8 +13,7 @@ async fn pagila_moves_to_three_servers_once_its_stray_payment_is_corrected() {
     let default = || PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/pagila/pagila.sql.gz"));
     let dump = std::env::var_os("PAGILA").map_or_else(default, PathBuf::from);
     if !dump.exists() {
-        // Past the test harness, which would hide it.
-        return std::io::Write::write_all(&mut std::io::stderr(), b"skipped: set PAGILA to pagila.sql.gz\n").unwrap();
+        return crate::support::skip("set PAGILA to pagila.sql.gz");
     }
     let world = World::apart(&["main", "s1", "s2", "s3"]).await;
     let mut load = Command::new("sh");

@@ -53,8 +53,11 @@ async fn rust_and_sql_both_give_the_owners_of_the_vectors() {
             KeyType::Text => (0..random.random_range(0..4)).map(|_| random.random_range('\u{1}'..'\u{200}')).collect(),
         }));
         let listed = keys.iter().map(|key| literal(key)).collect::<Vec<_>>().join(", ");
-        let query =
-            format!("SELECT {} FROM unnest(ARRAY[{listed}]::{}[]) key", placement.owner_sql(key_type), key_type.sql());
+        let query = format!(
+            "SELECT {} FROM unnest(ARRAY[{listed}]::{}[]::text[]) key",
+            placement.owner_sql("key"),
+            key_type.sql()
+        );
         let in_rust: Vec<_> =
             keys.iter().map(|text| placement.owner(key(key_type, text)).unwrap().0.to_string()).collect();
         assert_eq!(rows(&client, &query).await.unwrap(), in_rust, "{}", vector["placement"]);

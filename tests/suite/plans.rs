@@ -35,14 +35,14 @@ fn the_examples_parse() {
 #[test]
 fn errors_point_at_their_line_and_hide_passwords() {
     for (old, new, kind, line, phrase) in [
-        ("max_pause", "max_puase", Kind::Usage, 15, "unknown setting `max_puase`"),
+        ("max_pause", "max_puase", Kind::Usage, 15, "`max_puase`; did you mean `max_pause`?"),
         ("\"p\"", "\"p q\"", Kind::Usage, 1, "letters, digits"),
         ("\"500ms\"", "\"500\"", Kind::Usage, 15, "expected a duration"),
         ("100MB/s", "fast", Kind::Usage, 13, "expected a rate"),
         ("[\"a\", \"b\"]", "[\"a\", \"c\"]", Kind::Usage, 11, "`c` is not in `[shards]`"),
         ("[\"a\", \"b\"]", "[\"a\", \"b\", \"a\"]", Kind::Usage, 11, "twice"),
         ("scheme = \"ring\"", "", Kind::Usage, 11, "need a `scheme`"),
-        ("\"ring\"", "\"rign\"", Kind::Usage, 10, "unknown value `rign`"),
+        ("\"ring\"", "\"rign\"", Kind::Usage, 10, "`rign`; did you mean `ring`?"),
         ("\"ring\"", "\"ring\"\nvnodes = 4000000000", Kind::Usage, 9, "at most"),
         ("\"ring\"", "\"range\"\nsplits = [1, 2]", Kind::Usage, 11, "2 splits need 3 shards"),
         ("\"ring\"\nshards = [", "\"range\"\nsplits = [2, 1]\nshards = ['b', ", Kind::Usage, 11, "greater than"),

@@ -50,7 +50,7 @@ async fn rows_that_cannot_be_placed_are_refused() {
     world.plan("test", &format!("tables = {{ '*' = 't', country.reference = true, job.ignore = true }}\n{MERGE}"));
     world.run("check").await.exits(3).says(&[
         "table ev on shard a has rows with (t)=(150), which `[from]` puts on b",
-        "table maybe on shard a has rows whose t is NULL",
+        "table maybe on shard a has rows with (t)=(NULL)",
         "table country, row (c)=(fr): is on b and not on a",
         "foreign key job_t_fkey of table job refers to ev",
     ]);
@@ -86,4 +86,89 @@ async fn servers_that_are_unfit_are_refused() {
     let refused =
         world.run("check").await.exits(3).says(&["shard b: cannot connect", "password authentication failed"]);
     assert!(!refused.stderr.contains("hunter2"));
+}
+
+#[tokio::test]
+async fn ids_that_would_meet_are_refused() {
+    let world = World::together(&["a", "b", "new"]).await;
+    for (shard, t) in [("a", 1), ("b", 200)] {
+        let rows = format!(
+            "INSERT INTO ev SELECT {t}, n, CASE WHEN n = 1 THEN 'code {t}' END FROM generate_series(1, 10) n WHERE n % 5 = 0 OR n % 2 = {t} % 2"
+        );
+        world.sql(shard, &format!("CREATE TABLE ev (t int, id int PRIMARY KEY, code text UNIQUE); {rows}")).await;
+    }
+    world.plan("test", &format!("tables.ev = 't'\n{MERGE}"));
+    let refused = world
+        .run("check")
+        .await
+        .exits(3)
+        .says(&["2 values of ev_pkey collide", "(id)=(10) is on both a and b, and would meet on new"]);
+    assert_eq!(refused.json["problems"].as_array().unwrap().len(), 1);
+    world.plan("test", "scatter_queries = 'filtered'\ntables.ev = 't'\nfrom = { scheme = 'range', splits = [100], shards = ['a', 'b'] }\nto = { scheme = 'range', splits = [100], shards = ['a', 'new'] }");
+    world.ok("check").await;
+}
+
+#[tokio::test]
+async fn a_child_without_the_shard_key_gets_the_sql_that_fills_it() {
+    let world = World::together(&["old", "a", "b"]).await;
+    let schema = "CREATE TABLE orders (id int PRIMARY KEY, t int); CREATE TABLE \"Line\" (o int REFERENCES orders);
+                  INSERT INTO orders VALUES (1, 1), (2, 200); INSERT INTO \"Line\" VALUES (1), (2)";
+    world.sql("old", schema).await;
+    world.plan("test", &format!("tables = {{ orders = 't', '*'.ignore = true }}\n{SPLIT}"));
+    world.run("check").await.exits(3).says(&["so it cannot be ignored", "ADD COLUMN \"t\" integer"]);
+    world.plan("test", &format!("tables.'*' = 't'\n{SPLIT}"));
+    let refused = world.run("check").await.exits(3);
+    world.sql("old", refused.json["problems"][0]["remedy"].as_str().unwrap().split_once('\n').unwrap().1).await;
+    world.ok("run --until completed").await;
+    assert_eq!(world.sql("b", "TABLE \"Line\"").await, ["2|200"]);
+}
+
+/// A DBA who runs the printed statements gets the very triggers and functions that the move makes.
+#[tokio::test]
+async fn the_printed_sql_is_what_the_move_runs() {
+    let world = World::together(&["old", "a", "b", "twin"]).await;
+    for shard in ["old", "twin"] {
+        world.sql(shard, "CREATE TABLE ev (id serial PRIMARY KEY, t int, body text); CREATE TABLE bag (t int)").await;
+    }
+    world.plan("test", &format!("tables.'*' = 't'\n{SPLIT}"));
+    let printed = world.ok("check --sql").await["sql"].as_str().unwrap().to_owned();
+    let on_old = printed
+        .split_once("Shard old")
+        .unwrap()
+        .1
+        .split_once('\n')
+        .unwrap()
+        .1
+        .split_once("SELECT pg_create_logical")
+        .unwrap()
+        .0;
+    world.sql("twin", &on_old.replace(":highest_so_far", "1")).await;
+    world.ok("run --until caught-up").await;
+    let options = ["--schema-only", "--no-publications"];
+    assert_eq!(world.dump("twin", &options).await, world.dump("old", &options).await);
+}
+
+#[tokio::test]
+async fn connections_do_not_grow_with_the_tables() {
+    let mut world = World::together(&["probe"]).await;
+    world.sql("probe", "ALTER SYSTEM SET log_connections = on").await;
+    world.sql("probe", "SELECT pg_reload_conf()").await;
+    let mut counts = Vec::new();
+    for tables in [2, 150] {
+        world.renew(&["old", "a", "b"]).await;
+        world
+            .sql(
+                "old",
+                &(0..tables)
+                    .map(|n| format!("CREATE TABLE t{n} (t int PRIMARY KEY); INSERT INTO t{n} VALUES (1), (200);"))
+                    .collect::<String>(),
+            )
+            .await;
+        world.plan("test", &format!("tables.'*' = 't'\n{SPLIT}"));
+        let made = || world.servers[0].log().matches("application_name=reshard").count();
+        let before = made();
+        world.ok("run --until completed").await;
+        counts.push(made() - before);
+    }
+    assert!(counts[0] > 0 && counts[1] == counts[0], "{counts:?}");
 }

@@ -18,7 +18,8 @@ const WISHES: [Wish; 10] = [
 
 fn success(step: Step) -> Outcome {
     match step {
-        Verify { .. } => Outcome::Verified(Verification { at: jiff::Timestamp::UNIX_EPOCH, signatures: Vec::new() }),
+        Verify { .. } | Reverify => Outcome::Verified(Timestamp::UNIX_EPOCH),
+        Adapt => Outcome::Unchanged,
         _ => Outcome::Done,
     }
 }
@@ -26,7 +27,7 @@ fn success(step: Step) -> Outcome {
 fn grant(state: &mut State, wish: Wish) -> Vec<Step> {
     assert_eq!(refusal(state, wish), None);
     let mut done = Vec::new();
-    while let Some(step) = next(state, Some(wish), &done) {
+    while let Some(step) = next(state, wish, &done) {
         *state = after(&before(state, step), step, success(step));
         done.push(step);
         assert!(done.len() < 20, "{wish:?} never ends: {done:?}");
@@ -43,7 +44,7 @@ fn at(goal: Goal) -> State {
 #[test]
 fn a_whole_move_with_a_rollback() {
     let mut state = State::new(1);
-    assert_eq!(grant(&mut state, Wish::Run), [Prepare, Copy, Finish, VERIFY]);
+    assert_eq!(grant(&mut state, Wish::Run), [Prepare, Copy, Adapt, Finish, Adapt, VERIFY]);
     assert_eq!(grant(&mut state, Wish::SwitchWrites), [Arm, MoveReads(Side::To), Publish, Fence, Publish, Align]);
     assert_eq!((state.stage, state.epoch), (Stage::WritesSwitched, 3));
     assert_eq!(grant(&mut state, Wish::Rollback), [Fence, Publish, Align]);
@@ -61,9 +62,9 @@ fn a_goal_that_is_past_still_catches_up() {
 #[test]
 fn an_undecided_switch_is_undone_and_a_decided_one_finished() {
     let fencing = before(&at(Goal::ReadsSwitched), Fence);
-    assert_eq!((next(&fencing, None, &[]), fencing.writes()), (Some(Publish), Side::From));
+    assert_eq!((next(&fencing, Wish::Run, &[]), fencing.writes()), (Some(Publish), Side::From));
     let decided = after(&fencing, Fence, Outcome::Done);
-    assert_eq!((next(&decided, None, &[]), decided.writes()), (Some(Publish), Side::To));
+    assert_eq!((next(&decided, Wish::Run, &[]), decided.writes()), (Some(Publish), Side::To));
 }
 
 #[test]
@@ -76,7 +77,27 @@ fn a_difference_takes_reads_back_and_bars_the_switch() {
 #[test]
 fn a_void_verification_is_done_again_before_a_rollback() {
     let mut state = after(&before(&at(Goal::WritesSwitched), Fence), Fence, Outcome::Void);
-    assert_eq!(grant(&mut state, Wish::Rollback), [Publish, VERIFY, Fence, Publish, Align]);
+    assert_eq!(grant(&mut state, Wish::Rollback), [Publish, Adapt, Reverify, Fence, Publish, Align]);
+}
+
+#[test]
+fn a_changed_table_takes_reads_back_until_it_is_copied_and_verified() {
+    let changed = after(&at(Goal::ReadsSwitched), CatchUp, Outcome::Void);
+    assert_eq!(changed.reads(), Side::From);
+    let mut state = after(&after(&changed, Publish, Outcome::Done), Adapt, Outcome::Done);
+    assert_eq!(grant(&mut state, Wish::SwitchReads), [Reset, Recopy, Reverify, MoveReads(Side::To), Publish]);
+}
+
+#[test]
+fn completing_in_one_go_still_verifies_after_the_switch() {
+    let steps = grant(&mut State::new(1), Wish::Reach(Goal::Completed));
+    assert!(steps.ends_with(&[Fence, Publish, Align, VERIFY, Complete { keep_rows: false }]), "{steps:?}");
+}
+
+#[test]
+fn a_repair_that_is_cut_short_leaves_no_verification() {
+    let mut state = before(&at(Goal::ReadsSwitched), Verify { repair: true });
+    assert_eq!(grant(&mut state, Wish::SwitchWrites)[..2], [VERIFY, Fence]);
 }
 
 /// Every wish in every state that steps, failures and interruptions can lead to.
@@ -88,10 +109,15 @@ fn the_promises_hold_in_every_reachable_state() {
         index += 1;
         for wish in WISHES.into_iter().filter(|&wish| refusal(&state, wish).is_none()) {
             grant(&mut state.clone(), wish);
-            for step in [&[][..], &[VERIFY]].into_iter().filter_map(|done| next(&state, Some(wish), done)) {
+            for step in [&[][..], &[VERIFY]].into_iter().filter_map(|done| next(&state, wish, done)) {
                 match step {
                     Fence | MoveReads(Side::To) => {
-                        assert!(state.verification.is_some() && state.armed && state.published)
+                        assert!(
+                            state.verified_at.is_some()
+                                && state.upkeep == Upkeep::Done
+                                && state.armed
+                                && state.published
+                        )
                     }
                     Abort => assert_eq!(state.writes(), Side::From),
                     Complete { .. } => assert!(state.writes() == Side::To && state.published),
@@ -99,9 +125,10 @@ fn the_promises_hold_in_every_reachable_state() {
                 }
                 let interrupted = before(&state, step);
                 let failure = match step {
-                    Verify { .. } => Some(Outcome::Differs),
-                    Fence => Some(Outcome::Void),
-                    _ => None,
+                    Verify { .. } | Reverify => vec![Outcome::Differs, Outcome::Void],
+                    Fence | Copy | Finish | Recopy | CatchUp | Align => vec![Outcome::Void],
+                    Adapt => vec![Outcome::Done],
+                    _ => vec![],
                 };
                 let ended =
                     failure.into_iter().chain([success(step)]).map(|outcome| after(&interrupted, step, outcome));

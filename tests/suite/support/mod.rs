@@ -1,8 +1,10 @@
 //! Shards to move between, and the binary to move them with.
 
+mod case;
 mod notes;
 mod oracle;
 
+pub use case::{Case, Moment, contents};
 pub use notes::Notes;
 pub use oracle::Spread;
 
@@ -22,6 +24,8 @@ pub struct World {
     pub servers: Vec<Server>,
     pub shards: Shards,
     pub folder: tempfile::TempDir,
+    /// Where the binary is to find `pg_dump`, if not where it would by itself.
+    pub programs: Option<std::path::PathBuf>,
 }
 
 /// How a command ended.
@@ -67,6 +71,17 @@ pub async fn until(what: &str, condition: impl AsyncFn() -> bool) {
     }
 }
 
+/// Says so past the test harness, which would hide it.
+pub fn skip(why: &str) {
+    let line = format!("skipped in {}: {why}\n", std::thread::current().name().unwrap_or_default());
+    std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+}
+
+pub fn program(name: &str) -> Option<std::path::PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).chain(["/usr/sbin".into()]).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
 /// Printed, and taken from `SEED` if that is set.
 pub fn seed() -> u64 {
     let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
@@ -107,7 +122,26 @@ impl World {
                 .unwrap();
             shards.insert(name.to_string(), server.url(name));
         }
-        Self { servers, shards, folder: tempfile::tempdir().unwrap() }
+        Self { servers, shards, folder: tempfile::tempdir().unwrap(), programs: None }
+    }
+
+    /// Other shards, all empty, on the first server.
+    pub async fn renew(&mut self, names: &[&str]) {
+        let (server, suffix) = (&self.servers[0], rand::random::<u32>());
+        let admin = connect(&server.url("postgres")).await.unwrap();
+        self.shards.clear();
+        for name in names {
+            admin.batch_execute(&format!("CREATE DATABASE {name}_{suffix}")).await.unwrap();
+            self.shards.insert(name.to_string(), server.url(&format!("{name}_{suffix}")));
+        }
+    }
+
+    pub fn database(&self, shard: &str) -> String {
+        self.shards[shard].parse::<tokio_postgres::Config>().unwrap().get_dbname().unwrap().to_owned()
+    }
+
+    pub async fn major(&self, shard: &str) -> u32 {
+        self.sql(shard, "SELECT current_setting('server_version_num')::int / 10000").await[0].parse().unwrap()
     }
 
     /// Writes the plan: a name, these settings, and `[shards]`.
@@ -123,6 +157,7 @@ impl World {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_reshard"));
         command.args(arguments.split(' ')).args(["plan.toml", "--json"]).current_dir(&self.folder);
+        command.envs(self.programs.iter().map(|folder| ("RESHARD_PG_BIN", folder)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
     }

@@ -1,0 +1,106 @@
+//! The steps that follow a change of the shards' tables: wait until the shards agree, then copy
+//! again only the tables that need it.
+
+use super::steps;
+use crate::catalog::{Layout, Table};
+use crate::copy::{leftovers, mend, ranges};
+use crate::error::Result;
+use crate::fleet::{Move, each};
+use crate::pg::sql;
+use crate::placement::{ShardId, Side};
+use crate::preflight;
+use crate::schema::known::Facts;
+use crate::schema::{guard, partitions, sequences};
+use crate::state::{Stage, State, Store};
+use crate::stream::Streams;
+use crate::stream::stages::{self, Stages, TableStage};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+/// Says whether there is anything to [`reset`] and [`recopy`]; if so, `mv` is out of date.
+pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -> Result<bool> {
+    let (topology, side) = (mv.topology(), state.writes());
+    // The facts come first, so that a change after the survey is not taken as seen.
+    let (facts, survey) = loop {
+        let facts = each(topology.all(), |shard| Facts::read(mv, shard)).await?;
+        // Changes of the old shape must not be taken for changes of the new, and rows may have left a default partition.
+        let sources = topology.sources(side);
+        let (survey, ()) =
+            tokio::try_join!(preflight::Survey::under_way(mv, &mv.layout, state), streams.catch_up(&sources))?;
+        if state.stage == Stage::Copying || !partitions::follow(mv, side, &survey.catalogs()).await? {
+            break (facts, survey);
+        }
+    };
+    let layout = survey.agreed_layout().await?;
+
+    let lost: BTreeSet<_> = each(&facts, |facts| facts.lost(mv)).await?.into_iter().flatten().collect();
+    let before: BTreeMap<_, _> = mv.layout.tables.iter().map(|table| (&table.name, table)).collect();
+    let intact = |table: &Table| {
+        !lost.contains(&table.sql()) && before.get(&table.name).is_some_and(|before| table.holds_the_same(before))
+    };
+    let stale: Vec<_> = layout.tables.iter().map(|table| &**table).filter(|table| !intact(table)).collect();
+    if layout != mv.layout || !stale.is_empty() {
+        each(topology.all(), |target| mark_stale(mv, side, target, &layout, &stale)).await?;
+        let new: Vec<_> =
+            layout.sequences.iter().filter(|sequence| !mv.layout.sequences.contains(sequence)).cloned().collect();
+        sequences::separate(mv, &new, side).await?;
+        store.save_layout(&layout).await?;
+    }
+    each(&facts, |facts| facts.record(mv, true)).await?;
+
+    let mut unsettled = layout != mv.layout;
+    for source in topology.sources(side) {
+        for target in topology.targets(side, source) {
+            let stages = Stages::read(mv, source, target).await?;
+            unsettled |= if state.stage == Stage::Copying {
+                !stages.at(TableStage::Stale).is_empty()
+            } else {
+                !stages.is_empty()
+            };
+        }
+    }
+    if !unsettled {
+        let catalogs = survey.catalogs();
+        each(equipped(mv, state), |shard| steps::equip(mv, shard, catalogs[shard.0])).await?;
+    }
+    Ok(unsettled)
+}
+
+/// Also forgets the tables that have left the layout.
+async fn mark_stale(mv: &Move, side: Side, target: ShardId, layout: &Layout, stale: &[&Table]) -> Result<()> {
+    let marks = mv.topology().sources(side).into_iter().map(|source| {
+        let sent = stale.iter().copied().filter(|table| table.targets(mv.topology(), side, source).contains(&target));
+        stages::set(mv, source, sent, TableStage::Stale)
+    });
+    let names = sql::list(layout.tables.iter().map(|table| sql::literal(&table.sql())));
+    mv.run(
+        target,
+        &format!("{}; DELETE FROM reshard.unsettled WHERE tbl <> ALL (ARRAY[{names}]::text[])", sql::join(marks, ";")),
+    )
+    .await
+}
+
+/// The shards that have their row guards and publication by now.
+fn equipped(mv: &Move, state: &State) -> impl Iterator<Item = ShardId> {
+    mv.topology().all().filter(|&shard| state.stage > Stage::CatchingUp || mv.topology().serves(Side::From, shard))
+}
+
+/// The streams must start afresh after it, to keep the keys of the tables that it has emptied.
+pub async fn reset(mv: &Move, state: &State) -> Result<()> {
+    let (side, equipped): (_, Vec<_>) = (state.writes(), equipped(mv, state).collect());
+    each(mv.topology().all(), async |shard| {
+        mv.run(shard, &guard::functions(mv, &mv.layout, shard, None)).await?;
+        match equipped.contains(&shard) {
+            true => steps::equip(mv, shard, &mv.catalog(shard).await?).await,
+            false => guard::set_triggers(mv, shard, guard::Duty::Closed).await,
+        }
+    })
+    .await?;
+    each(mv.topology().sources(side), |source| leftovers::reset(mv, side, source)).await.map(drop)
+}
+
+pub async fn recopy(mv: &Arc<Move>, streams: &Streams, side: Side) -> Result<()> {
+    let sources = mv.topology().sources(side);
+    each(&sources, |&source| ranges::copy(mv, side, source)).await?;
+    each(&sources, |&source| mend::mend(mv, streams, side, source)).await.map(drop)
+}

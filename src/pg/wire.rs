@@ -1,0 +1,93 @@
+//! PostgreSQL's messages on a socket.
+
+use crate::error::{Error, Result};
+use bytes::{Buf, BytesMut};
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::message::backend::{ErrorResponseBody, Header, Message};
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// `postgres-protocol` does not know this message.
+const COPY_BOTH_RESPONSE: u8 = b'W';
+
+pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+pub struct Wire {
+    pub(super) socket: Box<dyn Socket>,
+    input: BytesMut,
+}
+
+impl Wire {
+    pub(super) fn new(socket: impl Socket + 'static) -> Self {
+        Self { socket: Box::new(socket), input: BytesMut::new() }
+    }
+
+    /// Runs a command, and returns the last row that it gave. After an error the connection is of no use.
+    pub(super) async fn command(&mut self, command: &str) -> Result<Vec<String>> {
+        self.send(|out| frontend::query(command, out)).await?;
+        let mut row = Vec::new();
+        loop {
+            match self.receive().await? {
+                Message::DataRow(body) => {
+                    let text = |range: Option<_>| {
+                        Ok(String::from_utf8_lossy(&body.buffer()[range.unwrap_or(0..0)]).into_owned())
+                    };
+                    row = body.ranges().map(text).collect()?;
+                }
+                Message::ReadyForQuery(_) => return Ok(row),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
+        let mut output = BytesMut::new();
+        write(&mut output)?;
+        self.socket.write_all(&output).await?;
+        Ok(self.socket.flush().await?)
+    }
+
+    /// Waits for more bytes, with room for `room`, and returns how many came. Nothing is lost if it is cancelled.
+    pub(super) async fn fill(&mut self, room: usize) -> Result<usize> {
+        self.input.reserve(room);
+        match self.socket.read_buf(&mut self.input).await? {
+            0 => Err(Error::failed("the server closed the connection")),
+            bytes => Ok(bytes),
+        }
+    }
+
+    pub(super) async fn receive(&mut self) -> Result<Message> {
+        loop {
+            if let Some(message) = self.buffered()? {
+                return Ok(message);
+            }
+            self.fill(4096).await?;
+        }
+    }
+
+    /// The next message that has been read in full, if any.
+    pub(super) fn buffered(&mut self) -> Result<Option<Message>> {
+        while let Some(header) = Header::parse(&self.input)? {
+            let len = header.len() as usize + 1;
+            if header.tag() == COPY_BOTH_RESPONSE && self.input.len() >= len {
+                self.input.advance(len);
+                continue;
+            }
+            match Message::parse(&mut self.input)? {
+                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
+                Some(Message::ErrorResponse(body)) => return Err(server_error(&body)?),
+                message => return Ok(message),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn server_error(body: &ErrorResponseBody) -> Result<Error> {
+    let field = |code: u8| -> Result<String> {
+        let found = body.fields().find(|field| Ok(field.type_() == code))?;
+        Ok(found.map(|field| String::from_utf8_lossy(field.value_bytes()).into_owned()).unwrap_or_default())
+    };
+    Ok(Error::server(&field(b'C')?, &field(b'M')?, None))
+}

@@ -1,0 +1,68 @@
+//! Each target's record of the tables that a source is not simply streaming to it.
+
+use crate::catalog::Table;
+use crate::error::Result;
+use crate::fleet::Move;
+use crate::pg::sql;
+use crate::placement::ShardId;
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TableStage {
+    /// Its changes are dropped. It must be emptied and copied again.
+    Stale,
+    /// Its ranges are still to come, and the keys of its changes are kept.
+    Copying,
+    /// Every range has come, and the dirty rows are still to mend.
+    Mending,
+}
+
+impl TableStage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stale => "stale",
+            Self::Copying => "copying",
+            Self::Mending => "mending",
+        }
+    }
+}
+
+/// By index in the layout. A table that streams has no stage.
+pub struct Stages(BTreeMap<usize, TableStage>);
+
+impl Stages {
+    pub async fn read(mv: &Move, source: ShardId, target: ShardId) -> Result<Self> {
+        let rows = mv
+            .session(target)
+            .query("SELECT tbl, stage FROM reshard.unsettled WHERE source = $1", &[&mv.name(source)])
+            .await?;
+        let named: BTreeMap<&str, &str> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
+        let stage = |table: &Table| {
+            let name = named.get(table.sql().as_str())?;
+            [TableStage::Stale, TableStage::Copying, TableStage::Mending]
+                .into_iter()
+                .find(|stage| stage.name() == *name)
+        };
+        Ok(Self(
+            mv.layout.tables.iter().enumerate().filter_map(|(index, table)| Some((index, stage(table)?))).collect(),
+        ))
+    }
+
+    pub fn at(&self, stage: TableStage) -> BTreeSet<usize> {
+        self.0.iter().filter(|&(_, &at)| at == stage).map(|(&index, _)| index).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// The statement that puts tables of a flow into a stage.
+pub fn set<'a>(mv: &Move, source: ShardId, tables: impl IntoIterator<Item = &'a Table>, stage: TableStage) -> String {
+    format!(
+        "INSERT INTO reshard.unsettled SELECT {}, unnest(ARRAY[{}]::text[]), '{}' ON CONFLICT (source, tbl) DO UPDATE SET stage = excluded.stage",
+        mv.literal(source),
+        sql::list(tables.into_iter().map(|table| sql::literal(&table.sql()))),
+        stage.name()
+    )
+}
