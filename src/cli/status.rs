@@ -78,6 +78,8 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
     if !state.finished() {
         status.retained_wal_bytes = retained_wal(fleet, &record.id).await;
     }
+    let upkeep = (state.streams() && state.verified_at.is_some() && state.upkeep != Upkeep::Done)
+        .then_some("tables have changed, and a switch waits until the driver has copied and verified them again");
     // With no driver, all since the last one was seen is still to apply.
     let unattended = if alive { 0.0 } else { record.seconds_since_driver };
     Status {
@@ -92,7 +94,11 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
                 && state.verified_at.is_some()
                 && state.upkeep == Upkeep::Done
                 && !record.needs_person,
-        blocked_reason: half_done.filter(|_| !alive).map(str::to_owned).or(record.blocked_reason),
+        blocked_reason: half_done
+            .filter(|_| !alive)
+            .map(str::to_owned)
+            .or(record.blocked_reason)
+            .or(upkeep.map(str::to_owned)),
         ..status
     }
 }

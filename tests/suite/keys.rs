@@ -81,8 +81,14 @@ async fn rekey(rule: &str, from_key: &str, to_key: &str) {
         assert_eq!(owned(&world, spread, key).await, owned(&world, One("model"), key).await, "after {command}");
     }
     let keys = if from_key == to_key { to_key.to_owned() } else { format!("{from_key}, {to_key}") };
+    let owner = to.owner(if from_key == to_key { "1:c1" } else { "c1" });
     for shard in SHARDS {
-        assert_eq!(world.sql(shard, &format!("SELECT bool_and(reshard.owns({keys})) FROM msg")).await, ["t"]);
+        assert_eq!(world.sql(shard, &format!("SELECT count(*) FROM msg WHERE NOT reshard.owns({keys})")).await, ["0"]);
+        assert_eq!(
+            world.sql(shard, &format!("SELECT reshard.owns({keys}) FROM (VALUES (1, 'c1')) v(tenant, channel)")).await
+                == ["t"],
+            shard == owner
+        );
     }
 }
 

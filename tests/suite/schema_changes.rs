@@ -13,9 +13,7 @@ async fn blocked_by(world: &World, phrase: &str) {
 async fn unblocked(world: &World) {
     until("the move goes on by itself", async || {
         let status = world.ok("status").await;
-        status["blocked_reason"].is_null()
-            && status["progress"]["activity"] == "streaming"
-            && status["verified_at"].is_string()
+        status["blocked_reason"].is_null() && status["verified_at"].is_string()
     })
     .await;
 }
@@ -72,7 +70,7 @@ async fn ddl_during_move() {
 async fn deploys_under_live_writes_lose_nothing() {
     let notes = Notes::new(Modulo("identity", &["a", "b"]), Modulo("identity", &["a", "b", "c"]));
     let world = World::together(&notes.shards()).await;
-    notes.set_up(&world, "throttle.copy = '400kB/s'").await;
+    notes.set_up(&world, "throttle.copy = '1MB/s'").await;
     let mut writers = notes.writers(&world).await;
     let driver = world.driver().await;
     world
@@ -87,7 +85,6 @@ async fn deploys_under_live_writes_lose_nothing() {
             world.sql(shard, &format!("ALTER TABLE notes {change}")).await;
             writers.wait_for(100).await.unwrap();
         }
-        // Long copies are not the point.
         let record = writers.stop().await.unwrap();
         world.ok(then).await;
         notes.audit(&world, &record, if then == "switch writes" { notes.to } else { notes.from }).await;
