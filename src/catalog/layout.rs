@@ -15,7 +15,7 @@ pub struct Layout {
     pub sequences: Vec<Sequence>,
     /// Tables and sequences that only new shards had when the move began. They are none of its business.
     pub strangers: BTreeSet<TableName>,
-    /// Indexes, constraints and triggers that the shards differed in when it began, and so may still.
+    /// Fittings that the shards differed in when it began, and so may still.
     pub exempt: BTreeSet<(TableName, String)>,
 }
 

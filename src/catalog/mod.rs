@@ -52,7 +52,7 @@ pub struct Relation {
     pub fire_on_apply: Vec<String>,
     /// Has a `BEFORE UPDATE` row trigger, which may change columns that the statement does not name.
     pub rewrites_updates: bool,
-    /// Its indexes, constraints and triggers, each as a kind and a name.
+    /// Its indexes, constraints, triggers, defaults and enum values, each in words that begin with its kind.
     pub fittings: BTreeSet<String>,
     /// Each with its name and its condition.
     pub unvalidated_checks: Vec<(String, String)>,

@@ -68,8 +68,17 @@ SELECT coalesce(json_agg(r), '[]') FROM (
               UNION ALL
               SELECT 'rule ' || quote_ident(rulename) FROM pg_rewrite
               WHERE ev_class = c.oid AND ev_enabled IN ('A', 'R')) AS fire_on_apply,
-        ARRAY(SELECT 'index ' || x.relname FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid
+        ARRAY(SELECT CASE WHEN i.indisunique OR i.indisexclusion THEN 'unique index ' ELSE 'index ' END || x.relname
+              FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid
               WHERE i.indrelid = c.oid AND i.indisvalid AND NOT x.relispartition
+              UNION ALL
+              SELECT fitting || ' on column ' || a.attname
+              FROM pg_attribute a LEFT JOIN base ON base.oid = a.atttypid JOIN pg_type t ON t.oid = coalesce(base.base, a.atttypid)
+              LEFT JOIN pg_attrdef d ON (d.adrelid, d.adnum) = (a.attrelid, a.attnum),
+              LATERAL (VALUES (CASE WHEN a.attnotnull THEN 'NOT NULL' END), ('default ' || pg_get_expr(d.adbin, d.adrelid)),
+                              ((SELECT 'enum values ' || array_agg(enumlabel ORDER BY enumsortorder)::text
+                                FROM pg_enum WHERE enumtypid = CASE t.typelem WHEN 0 THEN t.oid ELSE t.typelem END))) f(fitting)
+              WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND fitting IS NOT NULL
               UNION ALL
               SELECT 'constraint ' || conname FROM pg_constraint WHERE conrelid = c.oid AND contype IN ('c', 'f') AND conparentid = 0
               UNION ALL

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
+use crate::plan::TableName;
 use crate::schema::known;
 use crate::stream::stages::{self, Stages, TableStage};
 use tokio_postgres::error::SqlState;
@@ -13,17 +14,27 @@ use tokio_postgres::error::SqlState;
 /// On a shard that stays in service: deletes the rows that only the other side than `keeper` puts here.
 pub async fn delete(mv: &Move, shard: ShardId, keeper: Side) -> Result<()> {
     let (session, me) = (mv.writer(shard, "cleanup").await?, mv.literal(shard));
-    for table in &mv.layout.tables {
+    for (table, name) in known::surviving(mv, shard).await? {
         if !table.is_reference() && !table.targets(mv.topology(), keeper.other(), shard).is_empty() {
             let leftover =
                 format!("{} <> {me} AND {} = {me}", owner(mv, table, keeper), owner(mv, table, keeper.other()));
-            match delete_where(mv, shard, &session, table, &leftover).await {
-                Err(error) if error.is(&SqlState::UNDEFINED_TABLE) => tracing::warn!("{error}, so it has no leftovers"),
-                deleted => deleted?,
-            }
+            delete_where(mv, shard, &session, &name, &leftover).await?;
         }
     }
     Ok(())
+}
+
+/// Names a row that the shard holds and does not own while `side` owns writes, if there is one.
+pub async fn any_unowned(mv: &Move, shard: ShardId, side: Side, table: &Table) -> Result<Option<String>> {
+    let unowned = match table.is_reference() {
+        true => (!mv.topology().serves(side, shard)).to_string(),
+        false => format!("{} IS DISTINCT FROM {}", owner(mv, table, side), mv.literal(shard)),
+    };
+    let key = mv
+        .session(shard)
+        .texts(&format!("SELECT {} FROM ONLY {} t WHERE {unowned} LIMIT 1", table.key_json(), table.sql()))
+        .await?;
+    key.into_iter().flatten().next().map(|key| Ok(table.label(&serde_json::from_str::<Vec<_>>(&key)?))).transpose()
 }
 
 /// Empties the stale tables of a source's flows, ready to be copied again.
@@ -32,7 +43,7 @@ pub async fn reset(mv: &Move, side: Side, source: ShardId) -> Result<()> {
         for index in Stages::read(mv, source, target).await?.at(TableStage::Stale) {
             let (table, session) = (&*mv.layout.tables[index], mv.writer(target, "cleanup").await?);
             tracing::info!("copying table {} from {} to {} anew", table.name, mv.name(source), mv.name(target));
-            delete_where(mv, target, &session, table, &in_flow(mv, table, side, source, target)).await?;
+            delete_where(mv, target, &session, &table.name, &in_flow(mv, table, side, source, target)).await?;
             let entries = entries(mv, source, table);
             let forget =
                 format!("DELETE FROM reshard.copied WHERE {entries}; DELETE FROM reshard.dirty WHERE {entries}");
@@ -52,10 +63,10 @@ pub async fn reset(mv: &Move, side: Side, source: ShardId) -> Result<()> {
 }
 
 /// For rows that nothing writes any more, so that only a rewrite of the table can move one.
-async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Table, condition: &str) -> Result<()> {
+async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &TableName, condition: &str) -> Result<()> {
     let mut cleaned = None;
     loop {
-        let file = catalog::files(session, [&table.name]).await?[0];
+        let file = catalog::files(session, [table]).await?[0];
         if cleaned.replace(file.node) == Some(file.node) {
             return Ok(());
         }
@@ -63,7 +74,7 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
         for pages in mv.throttle(shard).ranges(file, 0..file.pages) {
             let bytes = file.bytes_in(&pages);
             let delete =
-                format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", table.sql(), catalog::in_pages(&pages));
+                format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", sql::table(table), catalog::in_pages(&pages));
             let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
             let (rows, ()) = tokio::join!(session.text(&counted), mv.throttle(shard).take(bytes));
             let rows: u64 = rows?.parse().unwrap_or_default();
@@ -74,9 +85,7 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
 
 /// On a new shard: empties every table that was copied.
 pub async fn truncate(mv: &Move, shard: ShardId) -> Result<()> {
-    let names: Vec<_> = mv.layout.tables.iter().map(|table| table.sql()).collect();
-    let present = "SELECT ARRAY(SELECT t FROM unnest($1::text[]) t WHERE to_regclass(t) IS NOT NULL)";
-    let names: Vec<String> = mv.session(shard).value(present, &[&names]).await?;
+    let names: Vec<_> = known::surviving(mv, shard).await?.iter().map(|(_, name)| sql::table(name)).collect();
     let Some(first) = names.first() else { return Ok(()) };
     match mv
         .alter(shard, first, &format!("TRUNCATE {}", sql::list(names.iter().map(|name| format!("ONLY {name}")))))

@@ -169,9 +169,13 @@ impl<'a> Seat<'a> {
     }
 
     /// Records why the move is stuck, and leaves no gate closed if that can be helped.
-    async fn recover(&mut self, error: Error) -> Error {
+    async fn recover(&mut self, mut error: Error) -> Error {
         if error.kind == Kind::Refused {
             return error;
+        }
+        if error.is_collision() {
+            error.message +=
+                "\n    Rows from two shards have this value. Change one of them, on the shard that owns it.";
         }
         self.shift = None;
         self.errands.clear();

@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 
 /// The least time between two looks at the shards' tables. Where a look is slow, they are further apart.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// Not every remedy shows in the catalog.
+const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 /// How often the tables may change under one wish before it is given up.
 const MOST_VOIDS: u32 = 20;
 
@@ -185,11 +187,11 @@ impl<'a> Shift<'a> {
     }
 
     /// Streams until there is something new to do about the shards' tables. `watched` is how they
-    /// stood at the last look, so that a change which has been tried is not tried again.
+    /// stood at the last look, so that a change which has been tried is not tried again at once.
     pub async fn watch(&self, watched: &mut String) -> Result<()> {
         self.mv.progress.begin("streaming");
         let looking = async {
-            let mut pause = WATCH_INTERVAL;
+            let (began, mut pause) = (Instant::now(), WATCH_INTERVAL);
             loop {
                 tokio::time::sleep(pause).await;
                 let asked = Instant::now();
@@ -197,7 +199,9 @@ impl<'a> Shift<'a> {
                 pause = WATCH_INTERVAL.max(asked.elapsed() * 50);
                 let troubled = standing == Standing::Changed
                     || standing == Standing::Unverified && self.state.verified_at.is_some();
-                let tried = std::mem::replace(watched, text) == *watched && self.state.upkeep != Upkeep::Done;
+                let tried = std::mem::replace(watched, text) == *watched
+                    && self.state.upkeep != Upkeep::Done
+                    && began.elapsed() < RETRY_INTERVAL;
                 if !tried && (troubled || self.state.upkeep != Upkeep::Done) {
                     return Ok(());
                 }

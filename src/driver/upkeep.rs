@@ -4,7 +4,7 @@
 use super::steps;
 use crate::catalog::{Layout, Table};
 use crate::copy::{leftovers, mend, ranges};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
@@ -14,6 +14,7 @@ use crate::schema::{guard, partitions, sequences};
 use crate::state::{Stage, State, Store};
 use crate::stream::Streams;
 use crate::stream::stages::{self, Stages, TableStage};
+use crate::verify::Comparison;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -31,7 +32,11 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
             break (facts, survey);
         }
     };
+    // Agreement may take hours, and a new table takes writes from the start.
+    let (new, catalogs) = (survey.new_tables(), survey.catalogs());
+    each(topology.all(), |shard| guard::add_triggers(mv, shard, &new, catalogs[shard.0])).await?;
     let layout = survey.agreed_layout().await?;
+    each(topology.all().zip(&facts), |(shard, facts)| nothing_to_lose(mv, side, shard, facts, &layout)).await?;
 
     let lost: BTreeSet<_> = each(&facts, |facts| facts.lost(mv)).await?.into_iter().flatten().collect();
     let before: BTreeMap<_, _> = mv.layout.tables.iter().map(|table| (&table.name, table)).collect();
@@ -39,11 +44,14 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
         !lost.contains(&table.sql()) && before.get(&table.name).is_some_and(|before| table.holds_the_same(before))
     };
     let stale: Vec<_> = layout.tables.iter().map(|table| &**table).filter(|table| !intact(table)).collect();
-    if layout != mv.layout || !stale.is_empty() {
+    let unstrided = layout
+        .sequences
+        .iter()
+        .filter(|sequence| !mv.layout.sequences.contains(sequence) || lost.contains(&sql::table(&sequence.name)));
+    let unstrided: Vec<_> = unstrided.cloned().collect();
+    if layout != mv.layout || !stale.is_empty() || !unstrided.is_empty() {
         each(topology.all(), |target| mark_stale(mv, side, target, &layout, &stale)).await?;
-        let new: Vec<_> =
-            layout.sequences.iter().filter(|sequence| !mv.layout.sequences.contains(sequence)).cloned().collect();
-        sequences::separate(mv, &new, side).await?;
+        sequences::separate(mv, &unstrided, side).await?;
         store.save_layout(&layout).await?;
     }
     each(&facts, |facts| facts.record(mv, true)).await?;
@@ -60,10 +68,29 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
         }
     }
     if !unsettled {
-        let catalogs = survey.catalogs();
         each(equipped(mv, state), |shard| steps::equip(mv, shard, catalogs[shard.0])).await?;
     }
     Ok(unsettled)
+}
+
+/// A table that joins the move has its unowned rows replaced by copies. Those rows are the
+/// application's, so that must change nothing.
+async fn nothing_to_lose(mv: &Move, side: Side, shard: ShardId, facts: &Facts, layout: &Layout) -> Result<()> {
+    let newcomers = facts.newcomers(mv).await?;
+    for table in layout.tables.iter().filter(|table| newcomers.contains(&table.sql())) {
+        let Some(row) = leftovers::any_unowned(mv, shard, side, table).await? else { continue };
+        let comparison =
+            Comparison { tables: vec![table.clone()], targets: [shard].into(), ..Comparison::of_move(mv, side) };
+        if !comparison.unaligned().await?.damage.is_empty() {
+            return Err(Error::blocked(format!(
+                "table {} is new to the move, and on shard {} it has rows that the shard does not own, such as {row}\n    \
+                 Write them to their owners and delete them there, after SET reshard.driver = on; or set the table to {{ ignore = true }}.",
+                table.name,
+                mv.name(shard)
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Also forgets the tables that have left the layout.

@@ -31,7 +31,7 @@ CREATE TABLE IF NOT EXISTS reshard.unsettled (
     PRIMARY KEY (source, tbl)
 );
 
--- Each table here as the move last took note of it. The row '' is for the sequences.
+-- Each table and sequence here as the move last took note of it. The row '' is for the enums.
 CREATE TABLE IF NOT EXISTS reshard.known (
     tbl       text PRIMARY KEY,
     relid     oid NOT NULL,
@@ -63,7 +63,7 @@ CREATE TABLE IF NOT EXISTS reshard.dirty (
 );
 
 -- Statements of the source's schema that have not run here yet, and the objects of those that have.
-CREATE TABLE IF NOT EXISTS reshard.pending (position integer PRIMARY KEY, part text NOT NULL, statement text NOT NULL);
+CREATE TABLE IF NOT EXISTS reshard.pending (position integer PRIMARY KEY, part text NOT NULL, object text NOT NULL, statement text NOT NULL);
 CREATE TABLE IF NOT EXISTS reshard.created (position bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, kind text NOT NULL, identity text NOT NULL);
 
 -- Replica identities that the move changed, and what they were.

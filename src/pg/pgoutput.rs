@@ -226,8 +226,8 @@ mod tests {
             1 => [b"U1234O", &old[..], b"N", &new].concat(),
             2 => [b"D1234K", &old[..]].concat(),
             3 => [b"M123456789", name.as_bytes(), b"\0", &counted(&new)].concat(),
-            4 => [b"R1234s\0t\0d\0\x01\x01", name.as_bytes(), b"\012345678"].concat(),
-            _ => b"T\0\0\0\x02\012345678".to_vec(),
+            4 => [b"R1234s\0t\0d\0\x01\x01", name.as_bytes(), b"\0abcdefgh"].concat(),
+            _ => b"T\0\0\0\x02\0abcdefgh".to_vec(),
         })
     }
 

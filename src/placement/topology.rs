@@ -121,6 +121,11 @@ impl Topology {
         self.serves(Side::From, shard) && self.serves(Side::To, shard)
     }
 
+    /// Whether any shard stays.
+    pub fn in_place(&self) -> bool {
+        self.all().any(|shard| self.stays(shard))
+    }
+
     /// The shard whose reference tables the [`Self::followers`] follow while `side` owns writes.
     pub fn leader(&self, side: Side) -> ShardId {
         self.placement(side).shards()[0]

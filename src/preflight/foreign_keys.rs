@@ -48,6 +48,7 @@ fn left_to_the_data<'a>(
             .get(name)
             .is_some_and(|relation| tables::rule(survey, relation) == Some(TableRule::Ignore))
     };
+    let in_place = topology.in_place();
     for key in &shard.catalog.foreign_keys {
         let about = format!("foreign key {} of table {} refers to {}", key.name, key.child, key.parent);
         let refuse = |why: &str, remedy: &str| survey.findings.problem(format!("{about}, {why}"), remedy);
@@ -63,15 +64,15 @@ fn left_to_the_data<'a>(
                 let remedy = key_from_parent(survey, &key.child, None).unwrap_or("Give it a shard key.".into());
                 refuse("whose rows would leave it behind, so it cannot be ignored", &remedy);
             }
-            (Some(child), Some(parent)) if parent.is_reference() => {
-                if key.cascades && !child.is_reference() && topology.all().any(|shard| topology.stays(shard)) {
-                    survey.findings.warning(
+            (Some(child), Some(parent))
+                if parent.is_reference() && key.cascades && !child.is_reference() && in_place =>
+            {
+                survey.findings.warning(
                         format!("table {} cascades from the reference table {}, and a shard that stays holds rows that it does not own", child.root(), parent.root()),
                         "Until the move is complete, a change there that cascades into such a row fails with RS001.",
                     );
-                }
             }
-            (Some(child), Some(parent)) if topology.placement(Side::To).needs_key() => {
+            (Some(child), Some(parent)) if !parent.is_reference() && topology.placement(Side::To).needs_key() => {
                 let names =
                     |table: &'a Table| table.key_places(Side::To).iter().map(|&place| &table.columns[place].name);
                 let paired = |pair| key.columns.iter().any(|(ours, theirs, _)| (ours, theirs) == pair);

@@ -119,6 +119,13 @@ impl<'a> Survey<'a> {
         self.findings.obstacle(self.side).map(|()| layout)
     }
 
+    /// The tables that the leader has and the layout lacks, whether or not the other shards agree.
+    pub fn new_tables(&self) -> Layout {
+        let mut tables = tables::resolve(self);
+        tables.retain(|table| tables::earlier(self, &table.name).is_none());
+        Layout { tables, ..Layout::default() }
+    }
+
     /// Before a switch: whether the application has since linked rows that `[to]` puts apart.
     pub async fn links_still_local(&self) -> Result<()> {
         each(self.earlier, |layout| foreign_keys::check(self, layout)).await?;

@@ -52,10 +52,9 @@ pub async fn resolve(survey: &Survey<'_>) -> Result<Vec<Sequence>> {
         let next: Vec<_> = next.iter().map(|values| values.get(index).copied()).collect();
         let interleaved = mode == SequenceMode::Interleave && !in_step;
         let stride = interleaved.then(|| stride(shape.increment, &next)).flatten();
-        let topology = survey.fleet.topology();
         if interleaved {
             enough_left(survey, shape, &next, stride.as_ref().map(|stride| stride.increment));
-        } else if shape.cached && !in_step && topology.all().any(|shard| topology.stays(shard)) {
+        } else if shape.cached && !in_step && survey.fleet.topology().in_place() {
             let message = format!(
                 "sequence {} has a cache, so sessions on a shard that stays could issue ids that arriving rows have",
                 shape.name

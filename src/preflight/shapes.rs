@@ -15,14 +15,14 @@ pub fn disputed(survey: &Survey) -> BTreeSet<TableName> {
         let must_match = survey.earlier.is_some() || survey.serves(shard);
         for ours in leader.catalog.relations.values().filter(|relation| counts(survey, relation)) {
             let difference = match shard.catalog.relations.get(&ours.name) {
-                Some(theirs) => difference(ours, theirs).or_else(|| missing_fitting(survey, ours, theirs)),
+                Some(theirs) => difference(ours, theirs).or_else(|| uneven_fitting(survey, shard, ours, theirs)),
                 None if must_match || shard.catalog.relations.contains_key(ours.root()) => {
                     Some("it is missing".to_owned())
                 }
                 None => None,
             };
             if let Some(difference) = difference {
-                let remedy = format!("Make the same change on {name}, or undo it on {leader_name}.");
+                let remedy = format!("Make it the same on {name} and {leader_name}.");
                 survey.findings.problem(
                     format!("table {} on shard {name} is not as on {leader_name}: {difference}", ours.name),
                     remedy,
@@ -80,14 +80,18 @@ fn difference(ours: &Relation, theirs: &Relation) -> Option<String> {
     })
 }
 
-/// An index, constraint or trigger that was made during the move must be on every shard.
-fn missing_fitting(survey: &Survey, ours: &Relation, theirs: &Relation) -> Option<String> {
+/// What was made or dropped during the move must be so on every shard. A spare index does no harm.
+fn uneven_fitting(survey: &Survey, shard: &Shard, ours: &Relation, theirs: &Relation) -> Option<String> {
     let exempt = &survey.earlier.filter(|_| survey.finished)?.exempt;
-    let missing = ours
-        .fittings
-        .difference(&theirs.fittings)
-        .find(|&fitting| !exempt.contains(&(ours.name.clone(), fitting.clone())));
-    missing.map(|fitting| format!("it lacks the {fitting}"))
+    // Versions may print one expression in different ways.
+    let comparable =
+        |fitting: &str| shard.catalog.major == survey.leader().catalog.major || !fitting.starts_with("default ");
+    let counts = |fitting: &&String| comparable(fitting) && !exempt.contains(&(ours.name.clone(), fitting.to_string()));
+    let missing =
+        ours.fittings.difference(&theirs.fittings).find(counts).map(|fitting| format!("it lacks the {fitting}"));
+    let extra =
+        theirs.fittings.difference(&ours.fittings).filter(|fitting| !fitting.starts_with("index ")).find(counts);
+    missing.or(extra.map(|fitting| format!("it alone has the {fitting}")))
 }
 
 pub fn uneven_fittings(survey: &Survey) -> BTreeSet<(TableName, String)> {

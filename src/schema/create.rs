@@ -3,8 +3,8 @@
 //! The statements are first stored on the shard. Each then runs in the transaction that strikes it
 //! off, so it runs once however often the move is interrupted.
 
-use super::dump::{self, Part};
-use crate::error::{Context, Error, Result};
+use super::dump::{self, Part, Statement};
+use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
@@ -21,8 +21,7 @@ const SETTINGS: &str =
 
 /// Stores, on each new shard that lacks a table, the statements for all that it lacks.
 pub async fn plan(mv: &Move) -> Result<()> {
-    let leader = mv.topology().leader(Side::From);
-    let source = mv.session(leader);
+    let source = mv.session(mv.topology().leader(Side::From));
     let wanted: Vec<(TableName, bool)> = source.json(include_str!("relation_names.sql")).await?;
     let mut by_present: BTreeMap<Vec<TableName>, Vec<ShardId>> = BTreeMap::new();
     for shard in mv.topology().followers(Side::From) {
@@ -34,28 +33,63 @@ pub async fn plan(mv: &Move) -> Result<()> {
             by_present.entry(present.into_iter().map(|(name, _)| name).collect()).or_default().push(shard);
         }
     }
-    if by_present.is_empty() {
-        return Ok(());
-    }
-    let major = source.value::<i32>("SELECT current_setting('server_version_num')::int / 10000", &[]).await?;
-    let program = dump::program(major as u32).await?;
-    let filled =
-        source.texts("SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews WHERE ispopulated").await?;
-    let filled: Vec<_> = filled.into_iter().flatten().collect();
     for (present, shards) in by_present {
-        let statements = dump::read(&program, mv.endpoint(leader), &present, &filled).await.context(source.place())?;
-        let rows = statements
-            .iter()
-            .enumerate()
-            .map(|(i, (part, text))| format!("({i}, '{}', {})", part.name(), sql::literal(text)));
-        let store = format!("INSERT INTO reshard.pending VALUES {}", sql::list(rows));
+        let statements = read_dump(mv, &present).await?;
+        let row = |(i, Statement { part, object, text }): (usize, &Statement)| {
+            format!("({i}, '{}', {}, {})", part.name(), sql::literal(object), sql::literal(text))
+        };
+        let store = format!("INSERT INTO reshard.pending VALUES {}", sql::list(statements.iter().enumerate().map(row)));
         each(shards, |shard| mv.run(shard, &store)).await?;
     }
     Ok(())
 }
 
+async fn read_dump(mv: &Move, present: &[TableName]) -> Result<Vec<Statement>> {
+    let leader = mv.topology().leader(Side::From);
+    let source = mv.session(leader);
+    let program =
+        dump::program(source.json("SELECT current_setting('server_version_num')::int / 10000").await?).await?;
+    let filled =
+        source.texts("SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews WHERE ispopulated").await?;
+    let filled: Vec<_> = filled.into_iter().flatten().collect();
+    dump::read(&program, mv.endpoint(leader), present, &filled).await.context(source.place())
+}
+
+/// A copy can take days, and meanwhile the source may drop or alter what a stored statement makes.
+/// Says whether that has happened to any.
+async fn refresh(mv: &Move, shard: ShardId) -> Result<bool> {
+    let fresh: BTreeMap<_, _> =
+        read_dump(mv, &[]).await?.into_iter().map(|statement| (statement.object, statement.text)).collect();
+    let stored = mv
+        .session(shard)
+        .query("SELECT position, object, statement FROM reshard.pending WHERE statement <> ''", &[])
+        .await?;
+    let changes = stored.iter().filter_map(|row| {
+        let now = fresh.get(row.get::<_, &str>(1)).map_or("", String::as_str);
+        (now != row.get::<_, &str>(2)).then(|| {
+            format!(
+                "UPDATE reshard.pending SET statement = {} WHERE position = {}",
+                sql::literal(now),
+                row.get::<_, i32>(0)
+            )
+        })
+    });
+    let changes = sql::join(changes, ";");
+    mv.run(shard, &changes).await?;
+    Ok(!changes.is_empty())
+}
+
 /// Runs a new shard's stored statements of one part.
 pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
+    loop {
+        match run_stored(mv, shard, part).await {
+            Err(error) if error.kind == Kind::Blocked && part != Part::Tables && refresh(mv, shard).await? => {}
+            result => return result,
+        }
+    }
+}
+
+async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     let query = "SELECT position, statement FROM reshard.pending WHERE part = $1 ORDER BY position";
     let rows = mv.session(shard).query(query, &[&part.name()]).await?;
     let statements: Vec<(i32, &str)> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();

@@ -28,6 +28,19 @@ impl Part {
     }
 }
 
+pub struct Statement {
+    pub part: Part,
+    /// What it makes. It has the same in a later dump.
+    pub object: String,
+    pub text: String,
+}
+
+struct Entry<'a> {
+    object: &'a str,
+    kind: &'a str,
+    text: String,
+}
+
 /// The first `pg_dump` that can read a server of this major version.
 pub async fn program(server_major: u32) -> Result<PathBuf> {
     for path in programs::candidates("pg_dump") {
@@ -48,25 +61,30 @@ pub async fn read(
     source: &Endpoint,
     present: &[TableName],
     filled: &[String],
-) -> Result<Vec<(Part, String)>> {
+) -> Result<Vec<Statement>> {
     let excluded: Vec<_> = present.iter().map(|name| format!("--exclude-table={}", sql::table(name))).collect();
     let (before, after) = sections(program, source, &excluded).await?;
-    let mut statements = Vec::new();
-    let mut refreshes = Vec::new();
-    for (_, text) in entries(&before) {
+    let (mut statements, mut refreshes) = (Vec::new(), Vec::new());
+    for Entry { object, text, .. } in entries(&before) {
         let view = filled.iter().find(|view| {
             let rest = text.strip_prefix("CREATE MATERIALIZED VIEW ").and_then(|rest| rest.strip_prefix(view.as_str()));
             rest.is_some_and(|rest| rest.starts_with(char::is_whitespace))
         });
-        refreshes.extend(view.map(|view| (Part::Rest, format!("REFRESH MATERIALIZED VIEW {view}"))));
-        statements.push((Part::Tables, text));
+        refreshes.extend(view.map(|view| Statement {
+            part: Part::Rest,
+            object: view.clone(),
+            text: format!("REFRESH MATERIALIZED VIEW {view}"),
+        }));
+        statements.push(Statement { part: Part::Tables, object: object.to_owned(), text });
     }
-    for (kind, text) in entries(&after) {
-        match kind {
-            "INDEX" | "CONSTRAINT" | "INDEX ATTACH" => statements.push((Part::Indexes, text)),
-            "FK CONSTRAINT" => statements.extend(foreign_key(&text).into_iter().map(|text| (Part::Rest, text))),
-            _ => statements.push((Part::Rest, text)),
-        }
+    for Entry { object, kind, text } in entries(&after) {
+        let part = if ["INDEX", "CONSTRAINT", "INDEX ATTACH"].contains(&kind) { Part::Indexes } else { Part::Rest };
+        let texts = if kind == "FK CONSTRAINT" { foreign_key(&text) } else { vec![text] };
+        statements.extend(texts.into_iter().enumerate().map(|(step, text)| Statement {
+            part,
+            object: format!("{object} {step}"),
+            text,
+        }));
     }
     statements.extend(refreshes);
     Ok(statements)
@@ -76,9 +94,10 @@ pub async fn read(
 /// attached, so that the parent's adopt them and make no others.
 pub async fn partition(program: &Path, source: &Endpoint, name: &TableName) -> Result<String> {
     let (before, after) = sections(program, source, &[format!("--table={}", sql::table(name))]).await?;
-    let mut all: Vec<_> = entries(&before).chain(entries(&after)).filter(|(kind, _)| *kind != "INDEX ATTACH").collect();
-    all.sort_by_key(|(kind, _)| *kind == "TABLE ATTACH");
-    Ok(sql::join(all.iter().map(|(_, text)| text), "\n"))
+    let mut all: Vec<_> =
+        entries(&before).chain(entries(&after)).filter(|entry| entry.kind != "INDEX ATTACH").collect();
+    all.sort_by_key(|entry| entry.kind == "TABLE ATTACH");
+    Ok(sql::join(all.iter().map(|entry| &entry.text), "\n"))
 }
 
 /// What comes before the rows, and what comes after.
@@ -111,14 +130,18 @@ async fn section(program: &Path, source: &Endpoint, choice: &[String], section: 
     String::from_utf8(output.stdout).map_err(|error| Error::blocked(format!("pg_dump's output: {error}")))
 }
 
-/// Each object's type and statements, but for the guards. What comes before the first and after the last is for `psql`.
-fn entries(dump: &str) -> impl Iterator<Item = (&str, String)> {
+/// Each object but the guards. What comes before the first and after the last is for `psql`.
+fn entries(dump: &str) -> impl Iterator<Item = Entry<'_>> {
     let body = dump.rsplit_once("\n--\n-- PostgreSQL database dump complete").map_or(dump, |(body, _)| body);
     body.split("\n--\n-- Name: ").skip(1).filter_map(|entry| {
         let (heading, text) = entry.split_once("\n--\n")?;
         let kind = heading.rsplit_once("; Type: ")?.1.split(';').next()?;
         let guard = kind == "TRIGGER" && text.contains(" EXECUTE FUNCTION reshard.");
-        (!guard).then(|| (kind, text.trim().to_owned()))
+        (!guard).then(|| Entry {
+            object: heading.split("; Owner: ").next().unwrap_or(heading),
+            kind,
+            text: text.trim().to_owned(),
+        })
     })
 }
 

@@ -1,6 +1,6 @@
 //! The guard: triggers that let a shard take only the writes that it owns.
 
-use crate::catalog::{Catalog, Layout, Relation, Route, Table};
+use crate::catalog::{Catalog, Column, Layout, Relation, RelationKind, Route, Table};
 use crate::error::Result;
 use crate::fleet::{Fleet, GATE_LOCK, LOCK_CLASS, Move};
 use crate::pg::copy::Format;
@@ -203,19 +203,31 @@ fn rekeying(table: &Table, relation: &Relation) -> Option<String> {
         !table.key.is_empty() && table.columns[table.key.len()..].iter().any(|column| column.toastable);
     // Naming the columns spares all other updates the test, but misses a key that is set indirectly.
     let indirect = relation.rewrites_updates || table.routing().iter().any(|column| column.generated);
-    may_lack_values.then(|| {
-        if indirect {
-            "UPDATE".to_owned()
-        } else {
-            format!("UPDATE OF {}", crate::catalog::Column::list(table.routing()))
-        }
-    })
+    may_lack_values
+        .then(|| if indirect { "UPDATE".to_owned() } else { format!("UPDATE OF {}", Column::list(table.routing())) })
 }
 
 /// Gives each table exactly the triggers of a duty, one table at a time. Those that are right already
 /// are left alone.
 pub async fn set_triggers(mv: &Move, shard: ShardId, duty: Duty<'_>) -> Result<()> {
-    let wanted = triggers(mv, &mv.layout, shard, duty);
+    reconcile(mv, shard, &mv.layout, duty, true).await
+}
+
+/// Guards tables that are not in the move's layout yet, where the shard has them with their shard keys.
+pub async fn add_triggers(mv: &Move, shard: ShardId, new: &Layout, catalog: &Catalog) -> Result<()> {
+    let mut layout = new.clone();
+    layout.tables.retain(|table| {
+        let here = catalog
+            .relations
+            .get(&table.name)
+            .filter(|relation| relation.kind == RelationKind::Leaf && relation.ancestors == table.ancestors);
+        here.is_some_and(|relation| table.routing().iter().all(|column| relation.column(&column.name).is_some()))
+    });
+    if layout.tables.is_empty() { Ok(()) } else { reconcile(mv, shard, &layout, Duty::Moving(catalog), false).await }
+}
+
+async fn reconcile(mv: &Move, shard: ShardId, layout: &Layout, duty: Duty<'_>, everywhere: bool) -> Result<()> {
+    let wanted = triggers(mv, layout, shard, duty);
     let mut present: BTreeMap<String, BTreeMap<String, String>> = BTreeMap::new();
     for row in mv.session(shard).query(include_str!("guard_triggers.sql"), &[]).await? {
         present
@@ -223,7 +235,7 @@ pub async fn set_triggers(mv: &Move, shard: ShardId, duty: Duty<'_>) -> Result<(
             .or_default()
             .insert(row.get(2), row.get(3));
     }
-    for table in wanted.keys().chain(present.keys()).collect::<BTreeSet<_>>() {
+    for table in wanted.keys().chain(present.keys().filter(|_| everywhere)).collect::<BTreeSet<_>>() {
         let (wanted, present) =
             (wanted.get(table).map_or(&[][..], Vec::as_slice), present.get(table).cloned().unwrap_or_default());
         let surplus = present.keys().filter(|name| wanted.iter().all(|trigger| trigger.name != *name));

@@ -6,8 +6,8 @@ use crate::error::Result;
 use crate::fleet::{Move, each};
 use crate::pg::sql;
 use crate::placement::ShardId;
-use crate::plan::TableRule;
-use std::collections::BTreeSet;
+use crate::plan::{TableName, TableRule};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,13 +75,23 @@ impl Facts {
         Ok(Self { shard, rows: format!("json_populate_recordset(NULL::reshard.known, {}) fact", sql::literal(&json)) })
     }
 
-    /// The tables whose rows may have changed unseen, by their names in SQL. `VACUUM FULL` gives a
+    /// The tables whose rows may have changed unseen, and the sequences that may have lost their strides, by their names in SQL. `VACUUM FULL` gives a
     /// table a new file too, but only a rewrite that can change values also alters a column.
     pub async fn lost(&self, mv: &Move) -> Result<BTreeSet<String>> {
         let query = format!(
             "SELECT tbl FROM {} JOIN reshard.known k USING (tbl)
              WHERE k.relid <> fact.relid OR k.file <> fact.file AND k.columns <> fact.columns
                 OR k.published IS NOT NULL AND k.published IS DISTINCT FROM fact.published",
+            self.rows
+        );
+        Ok(mv.session(self.shard).texts(&query).await?.into_iter().flatten().collect())
+    }
+
+    /// The tables that are not, under any name, among those of the layout. They hold no copies.
+    pub async fn newcomers(&self, mv: &Move) -> Result<BTreeSet<String>> {
+        let moving = sql::list(mv.layout.tables.iter().map(|table| sql::literal(&table.sql())));
+        let query = format!(
+            "SELECT tbl FROM {} WHERE relid NOT IN (SELECT relid FROM reshard.known WHERE tbl IN ({moving}))",
             self.rows
         );
         Ok(mv.session(self.shard).texts(&query).await?.into_iter().flatten().collect())
@@ -99,6 +109,15 @@ impl Facts {
         );
         mv.run(self.shard, &statement).await
     }
+}
+
+/// The layout's tables that a shard still has, each with its name now.
+pub async fn surviving(mv: &Move, shard: ShardId) -> Result<Vec<(&Table, TableName)>> {
+    let query = "SELECT tbl, n.nspname::text, c.relname::text FROM reshard.known JOIN pg_class c ON c.oid = relid JOIN pg_namespace n ON n.oid = c.relnamespace";
+    let rows = mv.session(shard).query(query, &[]).await?;
+    let mut names: BTreeMap<String, _> =
+        rows.iter().map(|row| (row.get(0), TableName { schema: row.get(1), name: row.get(2) })).collect();
+    Ok(mv.layout.tables.iter().filter_map(|table| Some((&**table, names.remove(&table.sql())?))).collect())
 }
 
 /// The statement that takes tables to be unverified.

@@ -20,5 +20,9 @@ WITH watched AS (
                (SELECT sum(oid::bigint) FROM pg_constraint WHERE conrelid = part.oid))::text AS digest
     FROM part
     UNION ALL
-    SELECT '', 0, 0, '', NULL, coalesce(sum(hashtextextended(tbl || oid, 0)), 0)::text FROM watched WHERE relkind = 'S'
+    -- A sequence that is made anew or given another increment has lost its stride, as a table that is
+    -- made anew or unpublished has lost its changes.
+    SELECT tbl, oid, 0, '', seqincrement::text, ROW(oid, seqincrement)::text FROM watched JOIN pg_sequence ON seqrelid = oid
+    UNION ALL
+    SELECT '', 0, 0, '', NULL, coalesce(sum(xmin::text::bigint), 0)::text FROM pg_enum
 )

@@ -4,7 +4,7 @@ use super::{create, dump};
 use crate::catalog::Catalog;
 use crate::error::{Context, Result};
 use crate::fleet::Move;
-use crate::placement::Side;
+use crate::placement::{ShardId, Side};
 
 /// Creates, on the shards out of service, the partitions that the leader of `side` has and they lack.
 /// Those in service are the application's to change. Says whether it made any.
@@ -14,9 +14,16 @@ pub async fn follow(mv: &Move, side: Side, catalogs: &[&Catalog]) -> Result<bool
         catalogs[leader.0].relations.values().filter(|relation| !relation.ancestors.is_empty()).collect();
     partitions.sort_by_key(|partition| partition.ancestors.len());
     for partition in partitions {
-        let has = |shard: &crate::placement::ShardId, name| catalogs[shard.0].relations.contains_key(name);
+        let has = |shard: &ShardId, name| catalogs[shard.0].relations.contains_key(name);
         let mut lacking = mv.topology().followers(side);
-        lacking.retain(|shard| has(shard, partition.root()) && !has(shard, &partition.name));
+        // One that has these bounds under another name has been renamed, which is the application's to do.
+        let renamed = |shard: &ShardId| {
+            catalogs[shard.0]
+                .relations
+                .values()
+                .any(|other| (&other.ancestors, &other.bound) == (&partition.ancestors, &partition.bound))
+        };
+        lacking.retain(|shard| has(shard, partition.root()) && !has(shard, &partition.name) && !renamed(shard));
         if lacking.is_empty() {
             continue;
         }

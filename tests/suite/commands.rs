@@ -146,3 +146,20 @@ async fn the_demo_loses_nothing_and_cleans_up() {
     killed.kill().await.unwrap();
     crate::support::until("its servers are gone", async || servers().count() == 0).await;
 }
+
+#[tokio::test]
+async fn a_view_can_filter_by_owner_from_before_the_move() {
+    for end in ["abort --yes", "run --until completed"] {
+        let world = world().await;
+        let stand_in =
+            include_str!("../../docs/applications.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
+        world.sql("a", &format!("{stand_in} CREATE VIEW own AS SELECT t FROM tenants WHERE reshard.owns(t)")).await;
+        let owned = async || [world.sql("a", "TABLE own ORDER BY t").await, world.sql("b", "TABLE own").await].concat();
+        for command in ["run --until verified", "switch writes", "rollback"] {
+            world.ok(command).await;
+            assert_eq!(owned().await, ["1", "200"]);
+        }
+        world.ok(end).await;
+        assert_eq!(world.sql("a", "SELECT min(t) FROM own").await, ["1"]);
+    }
+}

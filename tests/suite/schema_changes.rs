@@ -29,7 +29,7 @@ async fn ddl_during_move() {
         [("a", "b", "verified", "switch writes"), ("b", "a", "writes-switched", "rollback")]
     {
         world.renew(&["a", "b"]).await;
-        world.sql("a", setup).await;
+        world.sql("a", &format!("{setup}; CREATE TYPE mood AS ENUM ('lo'); ALTER TABLE w ADD e mood, ADD CONSTRAINT small CHECK (t < 999)")).await;
         world.plan("test", "from.shards = ['a']\nto.shards = ['b']");
         let _driver = world.driver().await;
         world.ok(&format!("run --until {phase}")).await;
@@ -41,8 +41,11 @@ async fn ddl_during_move() {
                 "INSERT INTO late DEFAULT VALUES",
                 "table late on shard {} is not as on",
             ),
-            ("CREATE UNIQUE INDEX fresh ON w (n)", "", "it lacks the index fresh"),
-            ("ALTER TABLE w RENAME n TO m", "UPDATE w SET m = m + 1", "it lacks the column m"),
+            ("CREATE UNIQUE INDEX fresh ON w (n)", "", "it lacks the unique index fresh"),
+            ("ALTER TABLE w ALTER z SET DEFAULT 2", "", "it lacks the default 2 on column z"),
+            ("ALTER TABLE w DROP CONSTRAINT small", "", "it alone has the constraint small"),
+            ("ALTER TYPE mood ADD VALUE 'hi'", "UPDATE w SET e = 'hi'", "it lacks the enum values {lo,hi}"),
+            ("ALTER TABLE w RENAME n TO m", "UPDATE w SET m = m + 10", "it lacks the column m"),
             ("ALTER TABLE w ALTER m TYPE text", "UPDATE w SET m = m || 'x'", "column m is integer, not text"),
             (
                 "ALTER TABLE late RENAME TO later",
@@ -51,7 +54,8 @@ async fn ddl_during_move() {
             ),
             ("DROP TABLE later", "", "table later is on shard {} and not on"),
         ] {
-            world.sql(owner, &format!("{change}; {then}")).await;
+            world.sql(owner, change).await;
+            world.sql(owner, then).await;
             blocked_by(&world, &remedy.replace("{}", other)).await;
             assert_eq!(world.ok("status").await["rollback_available"], false);
             world.run(switch).await.exits(5);
@@ -103,14 +107,12 @@ async fn a_vacuum_full_costs_no_copy_and_a_new_table_can_get_its_line() {
     let untouched = world.sql("b", "SELECT xmin FROM ev").await;
     world.sql("a", "VACUUM FULL ev").await;
     for shard in ["a", "b"] {
-        world
-            .sql(shard, "CREATE TABLE color (c text PRIMARY KEY); INSERT INTO color VALUES (current_database())")
-            .await;
+        world.sql(shard, "CREATE TABLE color (c text PRIMARY KEY); INSERT INTO color VALUES ('red')").await;
     }
     world.run("switch writes").await.exits(5).says(&["table color is not in `[tables]`"]);
     world.plan("test", &format!("{plan}\ntables.color.reference = true"));
     finish(world.spawn("switch writes")).await.exits(0);
-    assert_eq!(world.sql("b", "TABLE color").await, ["a"]);
+    assert_eq!(world.sql("b", "TABLE color").await, ["red"]);
     assert_eq!(world.sql("b", "SELECT xmin FROM ev").await, untouched);
     world.plan("test", &format!("{plan}\ntables.color.ignore = true"));
     world.run("status").await.exits(3).says(&["`tables` has changed"]);
@@ -126,4 +128,89 @@ async fn a_move_can_complete_without_its_reverse_stream() {
     world.run("complete --yes").await.exits(5).says(&["it lacks the column v", "complete --force"]);
     world.ok("complete --yes --force").await;
     world.assert_no_streams().await;
+}
+
+const IN_PLACE: &str = "scatter_queries = 'filtered'\ntables = { '*' = 't', jobs.ignore = true }
+    from.shards = ['a']\nto = { scheme = 'range', splits = [100], shards = ['a', 'b'] }";
+const LOG: &str =
+    "CREATE TABLE log (t int, d int, x int, PRIMARY KEY (t, d)) PARTITION BY LIST (d); CREATE TABLE jobs (t int);
+    CREATE TABLE log1 PARTITION OF log FOR VALUES IN (1); CREATE TABLE log2 PARTITION OF log FOR VALUES IN (2);
+    CREATE INDEX ON log (x); INSERT INTO log SELECT t, 1, 0 FROM generate_series(1, 3000) t";
+
+async fn in_place(schema: &str, settings: &str) -> World {
+    let world = World::together(&["a", "b"]).await;
+    world.sql("a", schema).await;
+    world.plan("test", &format!("{settings}\n{IN_PLACE}"));
+    world
+}
+
+async fn on_both(world: &World, change: &str) {
+    for shard in ["a", "b"] {
+        world.sql(shard, change).await;
+    }
+}
+
+#[tokio::test]
+async fn rows_that_the_move_never_copied_are_never_deleted() {
+    for (change, table) in [
+        ("CREATE TABLE log3 PARTITION OF log FOR VALUES IN (3)", "log3"),
+        ("ALTER TABLE jobs RENAME TO tasks", "tasks"),
+    ] {
+        let world = in_place(LOG, "").await;
+        world.ok("run --until writes-switched").await;
+        world.sql("a", change).await;
+        let stray = format!("INSERT INTO {table} VALUES (200{})", if table == "log3" { ", 3" } else { "" });
+        world.sql("a", &stray).await;
+        world.run("verify").await.exits(5);
+        assert!(
+            world.error("a", &stray.replace("200", "201")).await.starts_with("RS001"),
+            "it is guarded before the shards agree"
+        );
+        world.sql("b", change).await;
+        world.run("verify").await.exits(5).says(&[&format!("table {table} is new to the move"), "=(200"]);
+        world.sql("b", &stray).await;
+        world.ok("run --until completed").await;
+        assert_eq!(world.sql("b", &format!("SELECT t FROM {table}")).await, ["200"]);
+    }
+}
+
+#[tokio::test]
+async fn a_sequence_that_is_made_anew_is_interleaved_anew() {
+    let table = "DROP TABLE IF EXISTS ev; CREATE TABLE ev (t int, id bigserial PRIMARY KEY)";
+    let world = in_place(&format!("{LOG}; {table}"), "").await;
+    world.ok("run --until verified").await;
+    on_both(&world, table).await;
+    world.ok("switch writes").await;
+    let draw = "SELECT nextval('ev_id_seq') FROM generate_series(1, 10)";
+    let (a, b) = (world.sql("a", draw).await, world.sql("b", draw).await);
+    assert!(a.iter().all(|id| !b.contains(id)), "{a:?} {b:?}");
+}
+
+#[tokio::test]
+async fn what_is_dropped_during_the_copy_is_not_created_after_it() {
+    let world = in_place(LOG, "throttle.copy = '5kB/s'").await;
+    let mut run = world.spawn("run");
+    world.until("b", "SELECT count(*) > 0 FROM log").await;
+    run.kill().await.unwrap();
+    on_both(&world, "DROP TABLE log2; ALTER TABLE log DROP x").await;
+    world.plan("test", IN_PLACE);
+    world.ok("run --until completed").await;
+    let indexes =
+        "SELECT indexrelid::regclass, indisvalid FROM pg_index WHERE indrelid::regclass::text ~ '^log' ORDER BY 1";
+    assert_eq!(world.sql("b", indexes).await, ["log_pkey|t", "log1_pkey|t"]);
+    assert_eq!(world.sql("b", "SELECT count(*) FROM log").await, ["2901"]);
+}
+
+#[tokio::test]
+async fn a_renamed_table_still_loses_its_leftovers() {
+    let world = in_place(LOG, "").await;
+    world.ok("run --until verified").await;
+    let rename = "ALTER TABLE log1 RENAME TO first";
+    world.sql("a", rename).await;
+    world.run("switch writes").await.exits(5).says(&["table first on shard b is not as on a: it is missing"]);
+    world.sql("b", rename).await;
+    world.ok("switch writes").await;
+    on_both(&world, "ALTER TABLE first RENAME TO second").await;
+    world.ok("complete --yes --force").await;
+    assert_eq!(world.sql("a", "SELECT count(*) FROM log").await, ["99"]);
 }
