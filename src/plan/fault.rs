@@ -25,11 +25,14 @@ impl Fault {
     pub fn render(self, text: &str, path: &str) -> Error {
         let start = text[..self.span.start].rfind('\n').map_or(0, |newline| newline + 1);
         let line = hide_password(text[start..].lines().next().unwrap_or_default());
+        // A no-break space or a curly quote looks like the real thing.
+        let odd = text[self.span.start..].chars().next().filter(|c| !c.is_ascii());
+        let label = odd.map(|odd| format!("this is U+{:04X}, not a plain space, quote or letter", u32::from(odd)));
         let within = |offset: usize| line.floor_char_boundary(offset - start);
         let snippet = Snippet::source(line.as_str())
             .path(path)
             .line_start(text[..start].matches('\n').count() + 1)
-            .annotation(AnnotationKind::Primary.span(within(self.span.start)..within(self.span.end)));
+            .annotation(AnnotationKind::Primary.span(within(self.span.start)..within(self.span.end)).label(label));
         let report = [Level::ERROR.no_name().primary_title(hide_password(&self.message)).element(snippet)];
         Error::new(self.kind, Renderer::plain().render(&report))
     }

@@ -5,6 +5,7 @@ mod placement;
 mod settings;
 mod tables;
 
+pub use settings::suggestion;
 pub use tables::{TableName, TableRule, Tables};
 
 use crate::error::Result;

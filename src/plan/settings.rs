@@ -12,7 +12,7 @@ pub fn name(text: &Text) -> Result<(), Fault> {
     if plain && (1..=100).contains(&name.len()) {
         return Ok(());
     }
-    Err(Fault::at(text, "a name is 1 to 100 letters, digits, - and _"))
+    Err(Fault::at(text, "a name is 1 to 100 letters, digits, - and _, all in ASCII"))
 }
 
 /// One of `known`, in any letter case. The words of `later` are valid, but not built yet.

@@ -4,7 +4,7 @@ use super::{Shard, Survey, foreign_keys};
 use crate::catalog::{Column, KeyColumn, Relation, RelationKind, Route, Table};
 use crate::pg::sql;
 use crate::placement::{Homes, Key, KeyType, Side};
-use crate::plan::{TableName, TableRule};
+use crate::plan::{TableName, TableRule, suggestion};
 use std::sync::Arc;
 
 const IGNORE: &str = "Set it to { ignore = true } in `[tables]`, and move its rows some other way.";
@@ -192,9 +192,10 @@ fn shard_key<'a>(survey: &Survey, relation: &'a Relation, side: Side, names: &[S
     };
     let part = |name: &String| {
         let Some(column) = relation.column(name) else {
+            let near = suggestion(name, relation.columns.iter().map(|column| column.name.as_str())).unwrap_or_default();
             refuse(
                 name,
-                "is not one of its columns".into(),
+                format!("is not one of its columns{near}"),
                 &foreign_keys::key_from_parent(survey, root, Some(name)).unwrap_or(OWN_LINE.into()),
             );
             return None;

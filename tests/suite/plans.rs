@@ -37,6 +37,10 @@ fn errors_point_at_their_line_and_hide_passwords() {
     for (old, new, kind, line, phrase) in [
         ("max_pause", "max_puase", Kind::Usage, 15, "`max_puase`; did you mean `max_pause`?"),
         ("\"p\"", "\"p q\"", Kind::Usage, 1, "letters, digits"),
+        ("= \"p", "=\u{a0}\"p", Kind::Usage, 1, "U+00A0"),
+        ("\"p\"", "\u{201c}p\u{201d}", Kind::Usage, 1, "U+201C"),
+        ("\"tenant_id\"", "{ refrence = true }", Kind::Usage, 6, "did you mean `reference`?"),
+        ("\"tenant_id\"", "{ home = 'b' }", Kind::Usage, 6, "`b` is not a shard of `[from]`"),
         ("\"500ms\"", "\"500\"", Kind::Usage, 15, "expected a duration"),
         ("100MB/s", "fast", Kind::Usage, 13, "expected a rate"),
         ("[\"a\", \"b\"]", "[\"a\", \"c\"]", Kind::Usage, 11, "`c` is not in `[shards]`"),
