@@ -24,7 +24,8 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
     // The facts come first, so that a change after the survey is not taken as seen.
     let (facts, survey) = loop {
         let facts = each(topology.all(), |shard| Facts::read(mv, shard)).await?;
-        // Changes of the old shape must not be taken for changes of the new, and rows may have left a default partition.
+        // Changes of the old shape must not be taken for changes of the new, and rows may have left
+        // a default partition to make room for a new one.
         let sources = topology.sources(side);
         let (survey, ()) =
             tokio::try_join!(preflight::Survey::under_way(mv, &mv.layout, state), streams.catch_up(&sources))?;
@@ -33,10 +34,16 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
         }
     };
     // Agreement may take hours, and a new table takes writes from the start.
-    let (new, catalogs) = (survey.new_tables(), survey.catalogs());
-    each(topology.all(), |shard| guard::add_triggers(mv, shard, &new, catalogs[shard.0])).await?;
+    let (tables, catalogs) = (survey.leader_tables(), survey.catalogs());
+    let newcomers = each(topology.all().zip(&facts), async |(shard, facts)| {
+        let names = facts.newcomers(mv).await?;
+        let new: Vec<_> = tables.iter().filter(|table| names.contains(&table.sql())).cloned().collect();
+        guard::add_triggers(mv, shard, new.clone(), catalogs[shard.0]).await?;
+        Ok((shard, new))
+    })
+    .await?;
     let layout = survey.agreed_layout().await?;
-    each(topology.all().zip(&facts), |(shard, facts)| nothing_to_lose(mv, side, shard, facts, &layout)).await?;
+    each(newcomers, |(shard, new)| nothing_to_lose(mv, side, shard, new)).await?;
 
     let lost: BTreeSet<_> = each(&facts, |facts| facts.lost(mv)).await?.into_iter().flatten().collect();
     let before: BTreeMap<_, _> = mv.layout.tables.iter().map(|table| (&table.name, table)).collect();
@@ -75,9 +82,8 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
 
 /// A table that joins the move has its unowned rows replaced by copies. Those rows are the
 /// application's, so that must change nothing.
-async fn nothing_to_lose(mv: &Move, side: Side, shard: ShardId, facts: &Facts, layout: &Layout) -> Result<()> {
-    let newcomers = facts.newcomers(mv).await?;
-    for table in layout.tables.iter().filter(|table| newcomers.contains(&table.sql())) {
+async fn nothing_to_lose(mv: &Move, side: Side, shard: ShardId, new: Vec<Arc<Table>>) -> Result<()> {
+    for table in &new {
         let Some(row) = leftovers::any_unowned(mv, shard, side, table).await? else { continue };
         let comparison =
             Comparison { tables: vec![table.clone()], targets: [shard].into(), ..Comparison::of_move(mv, side) };

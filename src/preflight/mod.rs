@@ -11,7 +11,7 @@ mod tables;
 
 pub use findings::{Finding, Findings};
 
-use crate::catalog::{Catalog, Layout};
+use crate::catalog::{Catalog, Layout, Table};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, each};
 use crate::pg::Session;
@@ -19,6 +19,7 @@ use crate::placement::{ShardId, Side};
 use crate::state::{Stage, State};
 use servers::Server;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 /// What the checks know of a shard.
 struct Shard {
@@ -119,11 +120,9 @@ impl<'a> Survey<'a> {
         self.findings.obstacle(self.side).map(|()| layout)
     }
 
-    /// The tables that the leader has and the layout lacks, whether or not the other shards agree.
-    pub fn new_tables(&self) -> Layout {
-        let mut tables = tables::resolve(self);
-        tables.retain(|table| tables::earlier(self, &table.name).is_none());
-        Layout { tables, ..Layout::default() }
+    /// The tables as the leader has them, whether or not the other shards agree.
+    pub fn leader_tables(&self) -> Vec<Arc<Table>> {
+        tables::resolve(self)
     }
 
     /// Before a switch: whether the application has since linked rows that `[to]` puts apart.

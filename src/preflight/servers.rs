@@ -20,6 +20,7 @@ pub struct Server {
     wal_level: String,
     free_slots: i64,
     free_senders: i64,
+    free_connections: i64,
     may_create: bool,
     pub bypasses_row_security: bool,
     pub large_objects: bool,
@@ -134,10 +135,15 @@ fn settings(survey: &Survey, shard: &Shard) {
         );
     }
     // One for the stream, and one that exports snapshots.
-    let needed = 2 * together.count() as i64;
-    for (free, setting) in [(server.free_slots, "max_replication_slots"), (server.free_senders, "max_wal_senders")] {
+    let streams = 2 * together.clone().count();
+    let connections = together.map(|shard| 8 + 4 * survey.fleet.topology().neighbours(shard.id).len()).sum();
+    for (free, needed, setting) in [
+        (server.free_slots, streams, "max_replication_slots"),
+        (server.free_senders, streams, "max_wal_senders"),
+        (server.free_connections, connections, "max_connections"),
+    ] {
         require(
-            free >= needed,
+            free >= needed as i64,
             format!("has {free} of {setting} free, and the move needs {needed}"),
             &format!("Raise {setting}, and restart the server."),
         );

@@ -31,7 +31,7 @@ pub fn counts(survey: &Survey, relation: &Relation) -> bool {
     !holds_no_rows && !aside && rule(survey, relation) != Some(TableRule::Ignore)
 }
 
-pub fn earlier<'a>(survey: &'a Survey, name: &TableName) -> Option<&'a Table> {
+fn earlier<'a>(survey: &'a Survey, name: &TableName) -> Option<&'a Table> {
     let tables = &survey.earlier?.tables;
     Some(&tables[tables.binary_search_by_key(&name, |table| &table.name).ok()?])
 }

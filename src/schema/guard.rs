@@ -8,6 +8,7 @@ use crate::pg::{VALUE_SETTINGS, sql};
 use crate::placement::{KeyType, ShardId, Side};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 /// What the guards of a shard are to do.
 #[derive(Clone, Copy)]
@@ -213,9 +214,9 @@ pub async fn set_triggers(mv: &Move, shard: ShardId, duty: Duty<'_>) -> Result<(
     reconcile(mv, shard, &mv.layout, duty, true).await
 }
 
-/// Guards tables that are not in the move's layout yet, where the shard has them with their shard keys.
-pub async fn add_triggers(mv: &Move, shard: ShardId, new: &Layout, catalog: &Catalog) -> Result<()> {
-    let mut layout = new.clone();
+/// Guards tables that are new to the move, where the shard has them with their shard keys.
+pub async fn add_triggers(mv: &Move, shard: ShardId, tables: Vec<Arc<Table>>, catalog: &Catalog) -> Result<()> {
+    let mut layout = Layout { tables, ..Layout::default() };
     layout.tables.retain(|table| {
         let here = catalog
             .relations

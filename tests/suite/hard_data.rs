@@ -310,6 +310,14 @@ async fn awkward_names() {
 
 #[tokio::test]
 async fn sequences() {
+    let insert = "INSERT INTO ord SELECT 1 + n % 2 * 199 FROM generate_series(1, 500) n";
+    let setup = format!(
+        "CREATE TABLE ord(t int, id bigserial, PRIMARY KEY(t,id)); {insert}; SELECT setval('ord_id_seq', 5000000)"
+    );
+    Case { then: &[("SELECT nextval('ord_id_seq') > max(id) FROM ord", "t")], ..case(&setup, &[insert]) }
+        .everywhere()
+        .await;
+
     let world = World::together(&["old", "a", "b"]).await;
     let many: String = (0..2000).map(|n| format!("CREATE SEQUENCE many{n};")).collect();
     world.sql("old", &format!("{many} CREATE SEQUENCE loose CACHE 50; CREATE SEQUENCE down INCREMENT -1; CREATE TABLE ord(t int, id bigserial, PRIMARY KEY(t,id))")).await;
@@ -445,6 +453,12 @@ async fn not_in_the_stream() {
             "table scratch on shard whole is unlogged",
         ])
         .await;
+    let streamed = &setup[setup.find("CREATE UNLOGGED").unwrap()..];
+    let live = [
+        "INSERT INTO scratch VALUES (1); UPDATE scratch SET t = 200; INSERT INTO ev VALUES (202); REFRESH MATERIALIZED VIEW mv",
+    ];
+    Case { tables: "scratch.ignore = true", ..case(streamed, &live) }.everywhere().await;
+
     let world = World::together(&["a", "b"]).await;
     world.sql("a", setup).await;
     let to = "{ scheme = 'range', splits = [100], shards = ['a', 'b'] }";

@@ -58,7 +58,7 @@ async fn rows_that_cannot_be_placed_are_refused() {
 
 #[tokio::test]
 async fn servers_that_are_unfit_are_refused() {
-    let unfit = format!("{SETTINGS}\nwal_level = replica\nmax_replication_slots = 1");
+    let unfit = format!("{SETTINGS}\nwal_level = replica\nmax_replication_slots = 1\nmax_connections = 12");
     let mut world =
         World::on(vec![Server::start(SETTINGS).await.unwrap(), Server::start(&unfit).await.unwrap()], &["old", "a"])
             .await;
@@ -74,6 +74,7 @@ async fn servers_that_are_unfit_are_refused() {
     world.run("check").await.exits(3).says(&[
         "shard a has wal_level = replica",
         "shard a has 1 of max_replication_slots free",
+        "of max_connections free, and the move needs 12",
         "shard old is the same database as b",
         "shard a lacks the role app",
         "scatter_queries = \"filtered\"",
