@@ -90,7 +90,7 @@ pub async fn show(progress: Progress, bar: ProgressBar) {
             bar.set_prefix(reading.activity);
             bar.set_message(message);
         } else if tick % if reading.activity == "streaming" { TICKS_AN_IDLE_LINE } else { TICKS_A_LINE } == 0 {
-            tracing::info!("{} {}", reading.headline(), message);
+            tracing::info!("{}", format!("{} {message}", reading.headline()).trim_end());
         }
     }
 }

@@ -16,6 +16,13 @@ use tokio::time::timeout;
 /// How long opening a gate may take before the shard is taken to be out of reach.
 const OPEN_DEADLINE: Duration = Duration::from_secs(10);
 
+pub struct Attempt {
+    pub max_pause: Duration,
+    /// Writers that would wait are turned away with `40001`.
+    pub bounce: bool,
+    pub sequences_reached: Vec<i128>,
+}
+
 /// Why an attempt was undone.
 pub enum Setback {
     /// Writers on this shard did not finish in time.
@@ -33,13 +40,11 @@ pub struct Fence {
 }
 
 impl Fence {
-    /// With `bounce`, writers that would wait are turned away with `40001`.
     pub async fn attempt(
         mv: &Move,
         streams: &Streams,
         state: &State,
-        max_pause: Duration,
-        bounce: bool,
+        attempt: &Attempt,
     ) -> Result<Result<Self, Setback>> {
         let sessions = each(mv.topology().all(), async |shard| {
             let session = mv.writer(shard, "switch").await?;
@@ -51,24 +56,16 @@ impl Fence {
         streams.set_eager(true);
         let fence = Self { sessions, began: Instant::now() };
         // The rest of the pause is for the decision and for opening the gates.
-        let budget = max_pause * 4 / 5;
-        let closed = timeout(budget, fence.close(mv, streams, state, max_pause, bounce))
-            .await
-            .unwrap_or(Ok(Some(Setback::Slow)));
+        let budget = attempt.max_pause * 4 / 5;
+        let closed = timeout(budget, fence.close(mv, streams, state, attempt)).await.unwrap_or(Ok(Some(Setback::Slow)));
         streams.set_eager(false);
         let Some(setback) = closed.transpose() else { return Ok(Ok(fence)) };
         let reopened = fence.open(mv, state).await;
         setback.and_then(|setback| reopened.map(|_| Err(setback)))
     }
 
-    async fn close(
-        &self,
-        mv: &Move,
-        streams: &Streams,
-        state: &State,
-        max_pause: Duration,
-        bounce: bool,
-    ) -> Result<Option<Setback>> {
+    async fn close(&self, mv: &Move, streams: &Streams, state: &State, attempt: &Attempt) -> Result<Option<Setback>> {
+        let Attempt { max_pause, bounce, ref sequences_reached } = *attempt;
         let wait = (max_pause / if bounce { 2 } else { 5 }).as_millis().max(1);
         let drain = if bounce { gate::set(state, Mode::Draining) } else { String::new() };
         let lock = mv.work(&format!(
@@ -87,20 +84,21 @@ impl Fence {
 
         let (writes, topology) = (state.writes(), mv.topology());
         let sources = topology.sources(writes);
-        let ((), furthest) =
-            tokio::try_join!(streams.catch_up(&sources), sequences::furthest(mv, &mv.layout.sequences, writes))?;
+        let ((), goals) =
+            tokio::try_join!(streams.catch_up(&sources), sequences::drawn_since(mv, writes, sequences_reached))?;
 
         let standing = known::standing_query(mv);
         let closed = each(topology.all().zip(&self.sessions), async |(shard, session)| {
             let advance = if topology.serves(writes.other(), shard) {
-                sequences::advance(mv, shard, &furthest)
+                sequences::advance(mv, shard, &goals)
             } else {
                 String::new()
             };
             let mut answers =
                 session.texts(&mv.work(&format!("{}; {advance}; {standing}", gate::set(state, Mode::Closed)))).await?;
+            // The term and the gate give a row each, and then each sequence that fell short.
             let unchanged = answers.pop().flatten().is_some_and(|answer| Standing::of(&answer) == Standing::Verified);
-            Ok((unchanged, !answers.contains(&Some("f".to_owned()))))
+            Ok((unchanged, answers.len() == 2))
         })
         .await?;
         Ok(match (closed.iter().all(|(unchanged, _)| *unchanged), closed.iter().all(|(_, advanced)| *advanced)) {

@@ -23,7 +23,7 @@ use crate::schema::known::{self, Standing};
 use crate::schema::sequences;
 use crate::state::State;
 use crate::stream::Streams;
-use fence::Setback;
+use fence::{Attempt, Setback};
 use std::time::{Duration, Instant};
 
 /// Steps 1 to 3, tried until they fit into `max_pause`. `None` if the verification is void.
@@ -45,13 +45,15 @@ pub async fn fence(
         if known::standing(mv).await?.0 != Standing::Verified {
             return Ok(None);
         }
-        let Ok(lag) = tokio::time::timeout(left, ready(mv, streams, state.writes())).await else { break };
-        let lag = lag?;
+        let Ok(readied) = tokio::time::timeout(left, ready(mv, streams, state.writes())).await else { break };
+        let (lag, sequences_reached) = readied?;
         if lag > limits.max_lag {
             obstacle = format!("the lag is {lag:.1?}, over max_lag");
             continue;
         }
-        match Fence::attempt(mv, streams, state, limits.max_pause, bounce).await? {
+        match Fence::attempt(mv, streams, state, &Attempt { max_pause: limits.max_pause, bounce, sequences_reached })
+            .await?
+        {
             Ok(fence) => return Ok(Some(fence)),
             Err(Setback::Void) => return Ok(None),
             Err(Setback::Locked(shard)) => {
@@ -63,7 +65,9 @@ pub async fn fence(
                 // A writer that waits for us may hold a row that one in flight needs.
                 bounce = true;
             }
-            Err(Setback::Slow) => obstacle = "the targets did not catch up within max_pause".to_owned(),
+            Err(Setback::Slow) => {
+                obstacle = "draining the streams and closing the gates took longer than max_pause allows".to_owned()
+            }
         }
         tracing::warn!("the attempt was undone: {obstacle}");
         tokio::time::sleep(backoff.min(left)).await;
@@ -77,10 +81,10 @@ pub async fn fence(
 
 /// Does all that can be done before the pause, and measures the lag. A marker through each stream
 /// of the other side shows that the way back works.
-async fn ready(mv: &Move, streams: &Streams, writes: Side) -> Result<Duration> {
-    sequences::catch_up(mv, writes.other()).await?;
+async fn ready(mv: &Move, streams: &Streams, writes: Side) -> Result<(Duration, Vec<i128>)> {
+    let reached = sequences::catch_up(mv, writes.other()).await?;
     streams.catch_up(&mv.topology().sources(writes.other())).await?;
     let asked = Instant::now();
     streams.catch_up(&mv.topology().sources(writes)).await?;
-    Ok(asked.elapsed())
+    Ok((asked.elapsed(), reached))
 }

@@ -45,18 +45,53 @@ pub fn stride(increment: i64, next: &[Option<i128>]) -> Option<Stride> {
 
 /// For each sequence, the value that new owners must reach: the furthest of the next values on the
 /// shards of a side, or the leader's if they keep in step.
-pub async fn furthest(mv: &Move, sequences: &[Sequence], side: Side) -> Result<Vec<i128>> {
-    if sequences.is_empty() {
-        return Ok(Vec::new());
-    }
+async fn furthest(mv: &Move, sequences: &[Sequence], side: Side) -> Result<Vec<i128>> {
     let read =
         |&shard: &ShardId| catalog::next_values(mv.session(shard), sequences.iter().map(|sequence| &sequence.name));
     let values = each(mv.topology().placement(side).shards(), read).await?;
-    let furthest = |(i, sequence): (usize, &Sequence)| {
-        let counted = values.iter().take(if sequence.in_step { 1 } else { values.len() });
-        counted.map(|values| values[i]).max_by_key(|value| value * i128::from(sequence.increment.signum()))
+    Ok(sequences
+        .iter()
+        .enumerate()
+        .filter_map(|(index, sequence)| furthest_of(sequence, values.iter().map(|values| Some(values[index]))))
+        .collect())
+}
+
+/// `by_shard` begins with the leader's.
+fn furthest_of(sequence: &Sequence, by_shard: impl Iterator<Item = Option<i128>>) -> Option<i128> {
+    by_shard
+        .take(if sequence.in_step { 1 } else { usize::MAX })
+        .flatten()
+        .max_by_key(|value| value * i128::from(sequence.increment.signum()))
+}
+
+/// By index in the layout, values that the next owners are to reach.
+pub type Goals = Vec<(usize, i128)>;
+
+/// For the pause: only the sequences that `side` has drawn from since [`catch_up`] gave `reached`.
+/// One quick query finds them, though it says nothing of a sequence that has not been drawn from.
+pub async fn drawn_since(mv: &Move, side: Side, reached: &[i128]) -> Result<Goals> {
+    let sequences = &mv.layout.sequences;
+    if sequences.is_empty() {
+        return Ok(Goals::new());
+    }
+    let query = format!(
+        "SELECT pg_sequence_last_value(s)::numeric + seqincrement
+         FROM unnest({}::regclass[]) WITH ORDINALITY u(s, i) JOIN pg_sequence ON seqrelid = s ORDER BY i",
+        names(sequences)
+    );
+    let values = each(mv.topology().placement(side).shards(), |&shard| mv.session(shard).texts(&query)).await?;
+    let goal = |(index, sequence): (usize, &Sequence)| {
+        let value = furthest_of(sequence, values.iter().map(|values| values[index].as_ref()?.parse().ok()))?;
+        ((value - reached[index]) * i128::from(sequence.increment.signum()) > 0).then_some((index, value))
     };
-    Ok(sequences.iter().enumerate().filter_map(furthest).collect())
+    Ok(sequences.iter().enumerate().filter_map(goal).collect())
+}
+
+fn names<'a>(sequences: impl IntoIterator<Item = &'a Sequence>) -> String {
+    format!(
+        "ARRAY[{}]::text[]",
+        sql::list(sequences.into_iter().map(|sequence| sql::literal(&sql::table(&sequence.name))))
+    )
 }
 
 /// Sets sequences on their way on every shard, while `side` owns writes. Doing it again only skips some values.
@@ -101,38 +136,34 @@ async fn restart(mv: &Move, shard: ShardId, sequence: &Sequence, at_least: Optio
     mv.alter(shard, &sql::table(&sequence.name), &restart_statement(shard, sequence, &at_least)).await
 }
 
-/// The query that takes a shard's sequences to `furthest`, and gives for each whether it did. One
-/// that keeps in step is the application's to advance on a shard that stays.
-pub fn advance(mv: &Move, shard: ShardId, furthest: &[i128]) -> String {
-    let sequences = mv.layout.sequences.iter();
-    let value = |(sequence, value): (&Sequence, &i128)| {
-        if sequence.in_step && mv.topology().stays(shard) { "NULL".to_owned() } else { value.to_string() }
-    };
-    let (names, values) = (
-        sql::list(sequences.clone().map(|sequence| sql::literal(&sql::table(&sequence.name)))),
-        sql::list(sequences.zip(furthest).map(value)),
-    );
+/// The query that takes a shard's sequences to their goals, and gives the index of each that is too
+/// far short. One that keeps in step is the application's to advance on a shard that stays.
+pub fn advance(mv: &Move, shard: ShardId, goals: &Goals) -> String {
+    let sequences = &mv.layout.sequences;
+    let goals = goals.iter().filter(|(index, _)| !(sequences[*index].in_step && mv.topology().stays(shard)));
     format!(
-        "SELECT v IS NULL OR reshard.advance_sequence(s, v, {MOST_DRAWN}) FROM unnest(ARRAY[{names}]::regclass[], ARRAY[{values}]::numeric[]) u(s, v)"
+        "SELECT i FROM unnest('{{{}}}'::int[], {}::regclass[], '{{{}}}'::numeric[]) u(i, s, v) WHERE NOT reshard.advance_sequence(s, v, {MOST_DRAWN})",
+        sql::list(goals.clone().map(|(index, _)| index.to_string())),
+        names(goals.clone().map(|(index, _)| &sequences[*index])),
+        sql::list(goals.map(|(_, value)| value.to_string()))
     )
 }
 
 /// Takes the shards of a side past the other side's values, which leaves little to do in the pause.
-pub async fn catch_up(mv: &Move, side: Side) -> Result<()> {
-    if mv.layout.sequences.is_empty() {
-        return Ok(());
-    }
-    let furthest = furthest(mv, &mv.layout.sequences, side.other()).await?;
+/// Gives the values that they have reached.
+pub async fn catch_up(mv: &Move, side: Side) -> Result<Vec<i128>> {
+    let sequences = &mv.layout.sequences;
+    let furthest = furthest(mv, sequences, side.other()).await?;
+    let goals = furthest.iter().copied().enumerate().collect();
     let on_shard = async |&shard: &ShardId| {
-        let done = mv.session(shard).texts(&mv.work(&advance(mv, shard, &furthest))).await?;
-        for ((sequence, &at_least), done) in mv.layout.sequences.iter().zip(&furthest).zip(&done[1..]) {
-            if done.as_deref() != Some("t") {
-                restart(mv, shard, sequence, Some(at_least)).await?;
-            }
+        let short = mv.session(shard).texts(&mv.work(&advance(mv, shard, &goals))).await?;
+        for index in short.iter().flatten().filter_map(|index| index.parse::<usize>().ok()) {
+            restart(mv, shard, &sequences[index], Some(furthest[index])).await?;
         }
         Ok(())
     };
-    each(mv.topology().placement(side).shards(), on_shard).await.map(drop)
+    each(mv.topology().placement(side).shards().iter().filter(|_| !sequences.is_empty()), on_shard).await?;
+    Ok(furthest)
 }
 
 /// Gives back the increments from before the move, where that keeps the shards' values apart.

@@ -17,13 +17,16 @@ END $$;
 -- Draws values until the next is `at_least` or beyond, unless that takes more than `most`; says
 -- whether it did. Unlike setval this cannot repeat a value, and unlike ALTER it never waits.
 CREATE OR REPLACE FUNCTION reshard.advance_sequence(seq regclass, at_least numeric, most bigint)
-RETURNS boolean LANGUAGE plpgsql STRICT AS $$
+RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     step bigint := (SELECT seqincrement FROM pg_sequence WHERE seqrelid = seq);
     short numeric;
 BEGIN
     LOOP
-        EXECUTE format('SELECT ceil(($1 - last_value - is_called::int * $2) / $2) FROM %s', seq) INTO short USING at_least, step;
+        short := ceil((at_least - pg_sequence_last_value(seq) - step) / step);
+        IF short IS NULL THEN
+            EXECUTE format('SELECT ceil(($1 - last_value - is_called::int * $2) / $2) FROM %s', seq) INTO short USING at_least, step;
+        END IF;
         IF short <= 0 OR short > most THEN
             RETURN short <= 0;
         END IF;

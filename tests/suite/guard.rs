@@ -176,3 +176,19 @@ async fn reference_table_and_echo() {
     }
     assert!(world.error("b", "INSERT INTO country VALUES ('pt')").await.starts_with("RS001 MOVED c"));
 }
+
+/// The ids are drawn by a writer that the switch waits for, so after all that it does ahead of the pause.
+#[tokio::test]
+async fn ids_drawn_at_the_last_moment_are_not_issued_again() {
+    let world = World::together(&["a", "b"]).await;
+    world.sql("a", "CREATE TABLE ev (id serial PRIMARY KEY)").await;
+    world.plan("test", "from.shards = ['a']\nto.shards = ['b']\ncutover.max_pause = '20s'");
+    world.ok("run --until reads-switched").await;
+    let in_flight = world.client("a").await;
+    in_flight.batch_execute("BEGIN; INSERT INTO ev DEFAULT VALUES").await.unwrap();
+    let switch = world.spawn("switch writes");
+    world.until("a", WAITING).await;
+    in_flight.batch_execute("INSERT INTO ev SELECT FROM generate_series(1, 9); COMMIT").await.unwrap();
+    finish(switch).await.exits(0);
+    assert_eq!(world.sql("b", "INSERT INTO ev DEFAULT VALUES RETURNING id").await, ["11"]);
+}
