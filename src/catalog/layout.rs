@@ -91,6 +91,11 @@ impl Table {
         sql::table(&self.name)
     }
 
+    /// Their names as a list of literals, in the form that the tables of schema `reshard` keep.
+    pub fn literals<'a>(tables: impl IntoIterator<Item = &'a Self>) -> String {
+        sql::list(tables.into_iter().map(|table| sql::literal(&table.sql())))
+    }
+
     /// The table that a plan names for it.
     pub fn root(&self) -> &TableName {
         self.ancestors.last().unwrap_or(&self.name)

@@ -12,7 +12,7 @@ use crate::schema::guard::{self, Duty};
 use crate::schema::known::{self, Facts};
 use crate::schema::{create, gate, publish, release, sequences};
 use crate::state::State;
-use crate::stream::stages::{Stages, TableStage};
+use crate::stream::stages::Stages;
 use crate::stream::{Streams, slots};
 use crate::verify::{self, Comparison, Report};
 use std::sync::Arc;
@@ -64,14 +64,7 @@ pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<bool> {
     each(&sources, |&source| ranges::copy(mv, side, source)).await?;
     mv.progress.begin("building indexes");
     each(&sources, |&source| mend::purge(mv, streams, side, source)).await?;
-    let flows = sources
-        .iter()
-        .flat_map(|&source| topology.targets(side, source).into_iter().map(move |target| (source, target)));
-    if each(flows, |(source, target)| Stages::read(mv, source, target))
-        .await?
-        .iter()
-        .any(|stages| !stages.at(TableStage::Stale).is_empty())
-    {
+    if Stages::of_all_flows(mv, side).await?.iter().any(Stages::any_stale) {
         return Ok(false);
     }
     each(topology.followers(side), |shard| create::run(mv, shard, Part::Indexes)).await?;

@@ -63,17 +63,10 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
     }
     each(&facts, |facts| facts.record(mv, true)).await?;
 
-    let mut unsettled = layout != mv.layout;
-    for source in topology.sources(side) {
-        for target in topology.targets(side, source) {
-            let stages = Stages::read(mv, source, target).await?;
-            unsettled |= if state.stage == Stage::Copying {
-                !stages.at(TableStage::Stale).is_empty()
-            } else {
-                !stages.is_empty()
-            };
-        }
-    }
+    // While the first copy runs, it takes up all but the stale tables by itself.
+    let has_work =
+        |stages: &Stages| if state.stage == Stage::Copying { stages.any_stale() } else { !stages.is_empty() };
+    let unsettled = layout != mv.layout || Stages::of_all_flows(mv, side).await?.iter().any(has_work);
     if !unsettled {
         each(equipped(mv, state), |shard| steps::equip(mv, shard, catalogs[shard.0])).await?;
     }
@@ -105,7 +98,7 @@ async fn mark_stale(mv: &Move, side: Side, target: ShardId, layout: &Layout, sta
         let sent = stale.iter().copied().filter(|table| table.targets(mv.topology(), side, source).contains(&target));
         stages::set(mv, source, sent, TableStage::Stale)
     });
-    let names = sql::list(layout.tables.iter().map(|table| sql::literal(&table.sql())));
+    let names = Table::literals(layout.tables.iter().map(AsRef::as_ref));
     mv.run(
         target,
         &format!("{}; DELETE FROM reshard.unsettled WHERE tbl <> ALL (ARRAY[{names}]::text[])", sql::join(marks, ";")),

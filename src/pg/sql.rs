@@ -4,7 +4,11 @@ use crate::plan::TableName;
 pub use postgres_protocol::escape::{escape_identifier as ident, escape_literal as literal};
 
 pub fn table(name: &TableName) -> String {
-    format!("{}.{}", ident(&name.schema), ident(&name.name))
+    qualified(&name.schema, &name.name)
+}
+
+pub fn qualified(schema: &str, name: &str) -> String {
+    format!("{}.{}", ident(schema), ident(name))
 }
 
 pub fn join(items: impl IntoIterator<Item = impl AsRef<str>>, separator: &str) -> String {

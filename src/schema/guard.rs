@@ -231,10 +231,7 @@ async fn reconcile(mv: &Move, shard: ShardId, layout: &Layout, duty: Duty<'_>, e
     let wanted = triggers(mv, layout, shard, duty);
     let mut present: BTreeMap<String, BTreeMap<String, String>> = BTreeMap::new();
     for row in mv.session(shard).query(include_str!("guard_triggers.sql"), &[]).await? {
-        present
-            .entry(format!("{}.{}", sql::ident(row.get(0)), sql::ident(row.get(1))))
-            .or_default()
-            .insert(row.get(2), row.get(3));
+        present.entry(sql::qualified(row.get(0), row.get(1))).or_default().insert(row.get(2), row.get(3));
     }
     for table in wanted.keys().chain(present.keys().filter(|_| everywhere)).collect::<BTreeSet<_>>() {
         let (wanted, present) =

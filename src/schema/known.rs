@@ -75,8 +75,9 @@ impl Facts {
         Ok(Self { shard, rows: format!("json_populate_recordset(NULL::reshard.known, {}) fact", sql::literal(&json)) })
     }
 
-    /// The tables whose rows may have changed unseen, and the sequences that may have lost their strides, by their names in SQL. `VACUUM FULL` gives a
-    /// table a new file too, but only a rewrite that can change values also alters a column.
+    /// The tables whose rows may have changed unseen, and the sequences that may have lost their strides,
+    /// by their names in SQL. `VACUUM FULL` gives a table a new file too, but only a rewrite that can
+    /// change values also alters a column.
     pub async fn lost(&self, mv: &Move) -> Result<BTreeSet<String>> {
         let query = format!(
             "SELECT tbl FROM {} JOIN reshard.known k USING (tbl)
@@ -89,7 +90,7 @@ impl Facts {
 
     /// The tables that are not, under any name, among those of the layout. They hold no copies.
     pub async fn newcomers(&self, mv: &Move) -> Result<BTreeSet<String>> {
-        let moving = sql::list(mv.layout.tables.iter().map(|table| sql::literal(&table.sql())));
+        let moving = Table::literals(mv.layout.tables.iter().map(AsRef::as_ref));
         let query = format!(
             "SELECT tbl FROM {} WHERE relid NOT IN (SELECT relid FROM reshard.known WHERE tbl IN ({moving}))",
             self.rows
@@ -122,10 +123,7 @@ pub async fn surviving(mv: &Move, shard: ShardId) -> Result<Vec<(&Table, TableNa
 
 /// The statement that takes tables to be unverified.
 pub fn doubt<'a>(tables: impl IntoIterator<Item = &'a Table>) -> String {
-    format!(
-        "UPDATE reshard.known SET verified = 'no' WHERE tbl = ANY (ARRAY[{}]::text[])",
-        sql::list(tables.into_iter().map(|table| sql::literal(&table.sql())))
-    )
+    format!("UPDATE reshard.known SET verified = 'no' WHERE tbl = ANY (ARRAY[{}]::text[])", Table::literals(tables))
 }
 
 /// Begins a verification, and gives the tables that need one. Whatever casts doubt on a table from

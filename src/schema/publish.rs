@@ -1,6 +1,6 @@
 //! Publishing a shard's tables, with replica identities that tell their rows apart.
 
-use crate::catalog::{Catalog, Layout};
+use crate::catalog::{Catalog, Layout, Table};
 use crate::error::Result;
 use crate::fleet::Move;
 use crate::pg::sql;
@@ -12,8 +12,7 @@ const TABLES_BATCH: usize = 200;
 
 /// Each table that needs a wider identity, with the statements that give it one and remember the old.
 pub fn widenings(layout: &Layout, catalog: &Catalog) -> Vec<(String, String)> {
-    let widen = |table| {
-        let table: &crate::catalog::Table = table;
+    let widen = |table: &Table| {
         let relation = catalog.relations.get(&table.name)?;
         let (name, wider) = (table.sql(), relation.wider_identity(table)?);
         let old = match (relation.identity, relation.uniques.iter().find(|unique| unique.is_identity)) {
@@ -57,8 +56,7 @@ pub async fn publish(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()>
     let members = "SELECT n.nspname::text, c.relname::text FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
                    JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE p.pubname::text = $1";
     let members = session.query(members, &[&publication]).await?;
-    let members: BTreeSet<_> =
-        members.iter().map(|row| format!("{}.{}", sql::ident(row.get(0)), sql::ident(row.get(1)))).collect();
+    let members: BTreeSet<_> = members.iter().map(|row| sql::qualified(row.get(0), row.get(1))).collect();
     let wanted: BTreeSet<_> = mv.layout.tables.iter().map(|table| table.sql()).collect();
     for (action, tables) in [("DROP", &members - &wanted), ("ADD", &wanted - &members)] {
         for tables in Vec::from_iter(tables).chunks(TABLES_BATCH) {

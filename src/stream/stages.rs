@@ -2,9 +2,8 @@
 
 use crate::catalog::Table;
 use crate::error::Result;
-use crate::fleet::Move;
-use crate::pg::sql;
-use crate::placement::ShardId;
+use crate::fleet::{Move, each};
+use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +47,19 @@ impl Stages {
         ))
     }
 
+    /// Those of every flow, while `side` owns writes.
+    pub async fn of_all_flows(mv: &Move, side: Side) -> Result<Vec<Self>> {
+        let topology = mv.topology();
+        let flows = topology
+            .all()
+            .flat_map(|source| topology.targets(side, source).into_iter().map(move |target| (source, target)));
+        each(flows, |(source, target)| Self::read(mv, source, target)).await
+    }
+
+    pub fn any_stale(&self) -> bool {
+        self.0.values().any(|&stage| stage == TableStage::Stale)
+    }
+
     pub fn at(&self, stage: TableStage) -> BTreeSet<usize> {
         self.0.iter().filter(|&(_, &at)| at == stage).map(|(&index, _)| index).collect()
     }
@@ -62,7 +74,7 @@ pub fn set<'a>(mv: &Move, source: ShardId, tables: impl IntoIterator<Item = &'a 
     format!(
         "INSERT INTO reshard.unsettled SELECT {}, unnest(ARRAY[{}]::text[]), '{}' ON CONFLICT (source, tbl) DO UPDATE SET stage = excluded.stage",
         mv.literal(source),
-        sql::list(tables.into_iter().map(|table| sql::literal(&table.sql()))),
+        Table::literals(tables),
         stage.name()
     )
 }
