@@ -6,7 +6,7 @@ use crate::pg::sql;
 use crate::placement::{Homes, Key, KeyType, ShardId, Side, Topology};
 use crate::plan::TableName;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,6 +17,19 @@ pub struct Layout {
     pub strangers: BTreeSet<TableName>,
     /// Fittings that the shards differed in when it began, and so may still.
     pub exempt: BTreeSet<(TableName, String)>,
+    /// The shards of a directory that had no tables yet.
+    pub new_shards: BTreeSet<ShardId>,
+    /// By [`ShardId`].
+    pub legacy: Vec<Legacy>,
+}
+
+/// What earlier moves left on a shard.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Legacy {
+    /// The last that was published, or 0.
+    pub epoch: i64,
+    /// By key, the other shard that a directory has put it on. The guards go on refusing these.
+    pub departed: BTreeMap<String, String>,
 }
 
 /// A leaf table whose rows move.
@@ -80,6 +93,16 @@ impl Route {
 }
 
 impl Layout {
+    /// The types of the shard keys under a placement. With no sharded table, all that it takes.
+    pub fn key_types(&self, topology: &Topology, side: Side) -> Vec<KeyType> {
+        let keyed = self.tables.iter().filter(|table| !table.routing().is_empty());
+        let used: BTreeSet<_> = keyed.map(|table| table.key_type(side)).collect();
+        let counts = |key_type: &KeyType| {
+            used.contains(key_type) || used.is_empty() && topology.placement(side).takes(*key_type)
+        };
+        KeyType::ALL.into_iter().filter(counts).collect()
+    }
+
     /// A stream has one format for all its tables.
     pub fn stream_format(&self) -> Format {
         if self.tables.iter().all(|table| table.format() == Format::Binary) { Format::Binary } else { Format::Text }
@@ -120,6 +143,10 @@ impl Table {
         self.route.key_places(side)
     }
 
+    pub fn key_columns(&self, side: Side) -> impl Iterator<Item = &Column> {
+        self.key_places(side).iter().map(|&place| &self.columns[place])
+    }
+
     /// A compound key is text: its parts joined with `:`.
     pub fn key_type(&self, side: Side) -> KeyType {
         match self.key_places(side) {
@@ -130,15 +157,32 @@ impl Table {
 
     /// The text of the shard key of the row called `row`. It is NULL if any part is.
     pub fn key_text(&self, side: Side, row: &str) -> String {
-        let parts = self
-            .key_places(side)
-            .iter()
-            .map(|&place| format!("{row}.{}::text COLLATE \"C\"", sql::ident(&self.columns[place].name)));
+        let parts =
+            self.key_columns(side).map(|column| format!("{row}.{}::text COLLATE \"C\"", sql::ident(&column.name)));
         if self.key_places(side).is_empty() {
             "NULL::text".to_owned()
         } else {
             format!("({})", sql::join(parts, " || ':' || "))
         }
+    }
+
+    /// The shard key of the row called `row`, as the shard's functions take it.
+    pub fn key_sql(&self, side: Side, row: &str) -> String {
+        match self.key_columns(side).collect::<Vec<_>>()[..] {
+            [only] => typed_key(&only.base, &format!("{row}.{}", sql::ident(&only.name))),
+            _ => self.key_text(side, row),
+        }
+    }
+
+    /// Like [`Self::owner`], for a row that is on `shard`, where a directory leaves it unless it lists its key.
+    pub fn owner_from(
+        &self,
+        topology: &Topology,
+        side: Side,
+        key_text: Option<&[u8]>,
+        shard: ShardId,
+    ) -> Option<ShardId> {
+        self.owner(topology, side, key_text).or(topology.is_directory().then_some(shard))
     }
 
     /// The owner of a row, given its [`Self::key_text`].
@@ -189,11 +233,7 @@ impl Table {
 
     /// Likewise, given its [`Self::key_text`].
     pub fn key_label(&self, side: Side, key_text: Option<&str>) -> String {
-        format!(
-            "({})=({})",
-            sql::list(self.key_places(side).iter().map(|&place| &self.columns[place].name)),
-            shown(key_text)
-        )
+        format!("({})=({})", sql::list(self.key_columns(side).map(|column| &column.name)), shown(key_text))
     }
 
     /// The shards that `source` sends this table's rows to while `side` owns writes.
@@ -223,6 +263,14 @@ impl Table {
 impl Column {
     pub fn list<'a>(columns: impl IntoIterator<Item = &'a Self>) -> String {
         sql::list(columns.into_iter().map(|column| sql::ident(&column.name)))
+    }
+}
+
+/// A value of a base type, as the type that its kind of key has in SQL.
+pub fn typed_key(base: &str, value: &str) -> String {
+    match base {
+        "timestamp with time zone" => format!("timezone('UTC', {value}::timestamptz)"),
+        _ => format!("{value}::{}", KeyType::of(base).unwrap_or(KeyType::Text).sql()),
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Column, Route, Table};
 use crate::error::Result;
 use crate::pg::copy::Format;
-use crate::placement::{Homes, KeyType, Side, Topology};
+use crate::placement::{Homes, Key, KeyType, Micros, Side, Topology};
 use std::borrow::Cow;
 use std::hash::BuildHasher;
 
@@ -71,55 +71,56 @@ fn work_out<'a>(
     value: impl Fn(usize) -> Result<Option<Cow<'a, [u8]>>>,
 ) -> Result<Option<Homes>> {
     let owner = |side| -> Result<_> {
-        let mut text = Some(Vec::with_capacity(SHORT_KEY));
-        for (index, &place) in table.key_places(side).iter().enumerate() {
-            let Some((value, key)) = value(place)?.zip(text.as_mut()) else {
-                text = None;
-                break;
-            };
-            key.extend_from_slice(&b":"[..index.min(1)]);
-            if write_text(&table.columns[place], format, &value, key).is_none() {
-                return Ok(None);
+        let (placement, places) = (topology.placement(side), table.key_places(side));
+        let mut joined = Vec::new();
+        for (index, &place) in places.iter().enumerate() {
+            let Some(value) = value(place)? else { return Ok(placement.owner(Key::Null)) };
+            let Some(part) = table.columns[place].key(format, &value) else { return Ok(None) };
+            if places.len() == 1 {
+                return Ok(placement.owner(part));
             }
+            joined.extend_from_slice(&b":"[..index.min(1)]);
+            part.with_text(|text| joined.extend_from_slice(text));
         }
-        Ok(table.owner(topology, side, text.as_deref()))
+        Ok(table.owner(topology, side, Some(&joined)))
     };
     Ok(owner(Side::From)?.zip(owner(Side::To)?).map(|(from, to)| Homes { from, to }))
 }
 
-/// `None` if the bytes are no value of the column.
-fn write_text(column: &Column, format: Format, value: &[u8], text: &mut Vec<u8>) -> Option<()> {
-    match (format, KeyType::of(&column.base)?) {
-        (Format::Binary, KeyType::Integer) => {
-            let number = value
-                .iter()
-                .fold(if *value.first()? < 0x80 { 0 } else { -1 }, |number: i64, &byte| number << 8 | i64::from(byte));
-            text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-        }
-        (Format::Binary, KeyType::Uuid) => {
-            text.extend_from_slice(
-                uuid::Uuid::from_slice(value)
-                    .ok()?
-                    .hyphenated()
-                    .encode_lower(&mut uuid::Uuid::encode_buffer())
-                    .as_bytes(),
-            );
-        }
-        _ => text.extend_from_slice(value),
-    }
-    Some(())
-}
-
 impl Column {
+    /// `None` if the bytes are no value of this column of a shard key.
+    fn key<'a>(&self, format: Format, value: &'a [u8]) -> Option<Key<'a>> {
+        let number = || {
+            let sign = if *value.first()? < 0x80 { 0 } else { -1 };
+            Some(value.iter().fold(sign, |number: i64, &byte| number << 8 | i64::from(byte)))
+        };
+        Some(match (format, KeyType::of(&self.base)?) {
+            (Format::Binary, KeyType::Integer) => Key::Integer(number()?),
+            (Format::Binary, KeyType::Uuid) => Key::Uuid(uuid::Uuid::from_slice(value).ok()?),
+            (Format::Binary, KeyType::Timestamp) => Key::Timestamp(Micros(i128::from(number()?) * self.tick())),
+            (_, key_type) => Key::from_text(key_type, Some(value))?,
+        })
+    }
+
+    /// What a date or a timestamp counts in binary, where the ends of its range are the infinities.
+    fn tick(&self) -> i128 {
+        if self.base == "date" { Micros::DAY } else { 1 }
+    }
+
     /// A value of a shard key's column in a format, given its text.
     pub fn key_value(&self, format: Format, text: Vec<u8>) -> Option<Vec<u8>> {
-        let width = match (format, self.base.as_str()) {
-            (Format::Binary, "uuid") => return Some(uuid::Uuid::try_parse_ascii(&text).ok()?.as_bytes().to_vec()),
-            (Format::Binary, "smallint") => 2,
-            (Format::Binary, "integer") => 4,
-            (Format::Binary, "bigint") => 8,
+        let number = match (format, Key::from_text(KeyType::of(&self.base)?, Some(&text))?) {
+            (Format::Binary, Key::Uuid(value)) => return Some(value.as_bytes().to_vec()),
+            (Format::Binary, Key::Integer(number)) => number.into(),
+            (Format::Binary, Key::Timestamp(Micros(micros))) => micros / self.tick(),
             _ => return Some(text),
         };
-        Some(str::from_utf8(&text).ok()?.parse::<i64>().ok()?.to_be_bytes()[8 - width..].to_vec())
+        let width = match self.base.as_str() {
+            "smallint" => 2,
+            "integer" | "date" => 4,
+            _ => 8,
+        };
+        let end = 1_i128 << (8 * width - 1);
+        Some(number.clamp(-end, end - 1).to_be_bytes()[16 - width..].to_vec())
     }
 }

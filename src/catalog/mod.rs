@@ -3,7 +3,7 @@
 mod layout;
 mod locate;
 
-pub use layout::{Layout, Route, Sequence, Stride, Table};
+pub use layout::{Layout, Legacy, Route, Sequence, Stride, Table, typed_key};
 pub use locate::Locator;
 
 use crate::error::Result;

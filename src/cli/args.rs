@@ -32,6 +32,13 @@ pub struct PlanFile {
 pub enum Command {
     /// Reshard throwaway local servers under live writes, and audit the result
     Demo,
+    /// Print the owners of keys under [from] and [to], from the plan alone
+    Route {
+        #[command(flatten)]
+        plan: PlanFile,
+        #[command(flatten)]
+        keys: super::route::Arguments,
+    },
     /// Find everything that would stop the move; changes nothing
     Check {
         #[command(flatten)]

@@ -25,7 +25,10 @@ async fn preflight(fleet: &Fleet, loaded_targets_allowed: bool) -> Result<Checke
         return store.map(|_| Checked::New(cleared)).map_err(|unreachable| Error::refused(unreachable.message));
     };
     if record.state.streams() {
-        Survey::under_way(fleet, &record.layout, &record.state).await?.agreed_layout().await?;
+        Survey::under_way(&fleet.with_new(&record.layout.new_shards), &record.layout, &record.state)
+            .await?
+            .agreed_layout()
+            .await?;
     }
     Ok(Checked::Started(record))
 }
@@ -47,7 +50,7 @@ pub async fn check(fleet: &Fleet, sql: bool) -> Result<Output> {
     let mut fields = json!({ "problems": [], "warnings": cleared.warnings });
     if sql {
         cleared.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let text = footprint(fleet, &cleared);
+        let text = footprint(&fleet.with_new(&cleared.layout.new_shards), &cleared);
         fields["sql"] = json!(text);
         return Ok(Output { text, fields });
     }
@@ -69,6 +72,7 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
         }
         Checked::Started(Record { state, layout, .. }) => {
             let targets = fleet
+                .with_new(&layout.new_shards)
                 .topology()
                 .receivers(state.writes())
                 .into_iter()
@@ -79,6 +83,7 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
         }
     };
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let fleet = &fleet.with_new(&layout.new_shards);
     fleet.progress.begin("reading");
     let findings = Comparison { fleet, side, tables: layout.tables, targets }.unaligned().await?;
     let found = findings.report(fleet.topology()).passed(remedy)?;

@@ -4,6 +4,7 @@ mod args;
 mod inspect;
 mod progress;
 mod report;
+mod route;
 mod status;
 
 use crate::driver;
@@ -24,11 +25,18 @@ use tokio_util::task::AbortOnDropHandle;
 pub async fn main() -> ExitCode {
     let cli = Cli::parse();
     let bar = progress::init();
-    let result = run(&cli, &bar).await;
+    let result = match &cli.command {
+        // It needs no address, and writes its own output.
+        Command::Route { plan, keys } => read_plan(plan, &|_| Some("-".to_owned()))
+            .and_then(|plan| route::run(&plan.topology, keys, cli.json))
+            .map(|()| None),
+        _ => run(&cli, &bar).await.map(Some),
+    };
     bar.finish_and_clear();
     // A reader that has gone away changes nothing about the outcome.
     match result {
-        Ok(output) => {
+        Ok(None) => ExitCode::SUCCESS,
+        Ok(Some(output)) => {
             drop(writeln!(io::stdout(), "{}", if cli.json { output.json(true).to_string() } else { output.text }));
             ExitCode::SUCCESS
         }
@@ -45,6 +53,7 @@ pub async fn main() -> ExitCode {
 async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     let (plan, wish) = match cli.command {
         Command::Demo => return crate::demo::run().await.and_then(report::demo),
+        Command::Route { .. } => unreachable!("it has no output to return"),
         Command::Check { ref plan, sql } => return inspect::check(&open(plan, bar)?.0, sql).await,
         Command::Run { ref plan, dry_run: true, .. } => return inspect::dry_run(&open(plan, bar)?.0).await,
         Command::Status { ref plan, watch } => return status::show(&open(plan, bar)?.0, &plan.path, watch).await,
@@ -72,8 +81,7 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     report::answer(&fleet.plan.name, &granted.answer, &plan.path)
 }
 
-/// The fleet's progress is shown for as long as the handle lives.
-fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<()>)> {
+fn read_plan(file: &PlanFile, env: &dyn Fn(&str) -> Option<String>) -> Result<Plan> {
     let path = file.path.display().to_string();
     let mut text = String::new();
     let unreadable = |error: io::Error| match error.kind() {
@@ -84,7 +92,12 @@ fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<
     if read.map_err(unreadable).context(&path)? as u64 > MAX_PLAN_BYTES {
         return Err(Error::usage(format!("{path}: a plan is at most {} MiB", MAX_PLAN_BYTES >> 20)));
     }
-    let fleet = Fleet::new(Plan::parse(&text, &path, &|name| std::env::var(name).ok())?)?;
+    Plan::parse(&text, &path, env)
+}
+
+/// The fleet's progress is shown for as long as the handle lives.
+fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<()>)> {
+    let fleet = Fleet::new(read_plan(file, &|name| std::env::var(name).ok())?)?;
     let shown = AbortOnDropHandle::new(tokio::spawn(progress::show(fleet.progress.clone(), bar.clone())));
     Ok((fleet, shown))
 }

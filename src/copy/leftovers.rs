@@ -13,11 +13,10 @@ use tokio_postgres::error::SqlState;
 
 /// On a shard that stays in service: deletes the rows that only the other side than `keeper` puts here.
 pub async fn delete(mv: &Move, shard: ShardId, keeper: Side) -> Result<()> {
-    let (session, me) = (mv.writer(shard, "cleanup").await?, mv.literal(shard));
+    let (session, me) = (mv.writer(shard, "cleanup").await?, shard.0);
     for (table, name) in known::surviving(mv, shard).await? {
         if !table.is_reference() && !table.targets(mv.topology(), keeper.other(), shard).is_empty() {
-            let leftover =
-                format!("{} <> {me} AND {} = {me}", owner(mv, table, keeper), owner(mv, table, keeper.other()));
+            let leftover = format!("{} <> {me} AND {} = {me}", owner(table, keeper), owner(table, keeper.other()));
             delete_where(mv, shard, &session, &name, &leftover).await?;
         }
     }
@@ -28,7 +27,8 @@ pub async fn delete(mv: &Move, shard: ShardId, keeper: Side) -> Result<()> {
 pub async fn any_unowned(mv: &Move, shard: ShardId, side: Side, table: &Table) -> Result<Option<String>> {
     let unowned = match table.is_reference() {
         true => (!mv.topology().serves(side, shard)).to_string(),
-        false => format!("{} IS DISTINCT FROM {}", owner(mv, table, side), mv.literal(shard)),
+        false if mv.topology().is_directory() => format!("{} <> {}", owner(table, side), shard.0),
+        false => format!("{} IS DISTINCT FROM {}", owner(table, side), shard.0),
     };
     let key = mv
         .session(shard)
@@ -43,7 +43,7 @@ pub async fn reset(mv: &Move, side: Side, source: ShardId) -> Result<()> {
         for index in Stages::read(mv, source, target).await?.at(TableStage::Stale) {
             let (table, session) = (&*mv.layout.tables[index], mv.writer(target, "cleanup").await?);
             tracing::info!("copying table {} from {} to {} anew", table.name, mv.name(source), mv.name(target));
-            delete_where(mv, target, &session, &table.name, &in_flow(mv, table, side, source, target)).await?;
+            delete_where(mv, target, &session, &table.name, &in_flow(table, side, source, target)).await?;
             let entries = entries(mv, source, table);
             let forget =
                 format!("DELETE FROM reshard.copied WHERE {entries}; DELETE FROM reshard.dirty WHERE {entries}");
@@ -85,6 +85,13 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
 
 /// On a new shard: empties every table that was copied.
 pub async fn truncate(mv: &Move, shard: ShardId) -> Result<()> {
+    if mv.topology().is_directory() {
+        // Between a switch and a rollback it may have taken keys that the directory does not list.
+        for (_, name) in known::surviving(mv, shard).await?.iter().filter(|(table, _)| table.is_reference()) {
+            mv.run(shard, &format!("DELETE FROM ONLY {}", sql::table(name))).await?;
+        }
+        return delete(mv, shard, Side::From).await;
+    }
     let names: Vec<_> = known::surviving(mv, shard).await?.iter().map(|(_, name)| sql::table(name)).collect();
     let Some(first) = names.first() else { return Ok(()) };
     match mv

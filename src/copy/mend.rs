@@ -49,7 +49,7 @@ fn purge_statement(mv: &Move, side: Side, source: ShardId, target: ShardId, tabl
         entries(mv, source, table),
         table.sql(),
         has_dirty_key(table),
-        in_flow(mv, table, side, source, target)
+        in_flow(table, side, source, target)
     )
 }
 
@@ -118,7 +118,7 @@ async fn round(
             continue;
         }
         each(&whole, async |&(target, session)| {
-            let rows = format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(mv, table, side, source, target));
+            let rows = format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(table, side, source, target));
             session.batch(&format!("{rows}; DELETE FROM reshard.dirty WHERE {}", entries(mv, source, table))).await
         })
         .await?;
@@ -140,7 +140,7 @@ async fn round(
                 let keys =
                     format!("FROM jsonb_array_elements({}) d(key) WHERE {}", sql::literal(keys), has_dirty_key(table));
                 // Two spellings of one key, such as 1.0 and 1.00, may fall into different chunks.
-                let ours = in_flow(mv, table, side, source, flow.target);
+                let ours = in_flow(table, side, source, flow.target);
                 flow.session.batch(&format!("DELETE FROM ONLY {} t WHERE EXISTS (SELECT {keys} AND CASE WHEN d.key IS NOT NULL THEN {ours} END)", table.sql())).await?;
                 pump(table).run(&format!("EXISTS (SELECT {keys})"), None, &[(flow.target, flow.session)]).await?;
                 (after, allowance) = (digest.clone(), allowance.saturating_sub(CHUNK_KEYS));

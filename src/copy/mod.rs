@@ -23,19 +23,19 @@ use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 
 /// The condition for the rows, called `t`, that `source` sends to `target` while `side` owns writes.
-fn in_flow(mv: &Move, table: &Table, side: Side, source: ShardId, target: ShardId) -> String {
+fn in_flow(table: &Table, side: Side, source: ShardId, target: ShardId) -> String {
     if table.is_reference() {
         return "true".to_owned();
     }
-    let owner = |side: Side, shard| format!("{} = {}", owner(mv, table, side), mv.literal(shard));
+    let owner = |side: Side, shard: ShardId| format!("{} = {}", owner(table, side), shard.0);
     format!("{} AND {}", owner(side, source), owner(side.other(), target))
 }
 
-/// The name of the shard that a side gives row `t` to.
-fn owner(mv: &Move, table: &Table, side: Side) -> String {
+/// The [`ShardId`] that a side gives row `t` to.
+fn owner(table: &Table, side: Side) -> String {
     match table.route {
-        Route::Home(homes) => mv.literal(homes.on(side)),
-        _ => format!("reshard.owner('{side}', {key}, {key})", key = table.key_text(side, "t")),
+        Route::Home(homes) => homes.on(side).0.to_string(),
+        _ => format!("reshard.{side}_owner({})", table.key_sql(side, "t")),
     }
 }
 

@@ -103,8 +103,7 @@ async fn plan(mv: &Move, side: Side, source: ShardId, wanted: &Wanted) -> Result
                     mv.name(source),
                     table.name
                 );
-                let rows =
-                    format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(mv, table, side, source, target));
+                let rows = format!("DELETE FROM ONLY {} t WHERE {}", table.sql(), in_flow(table, side, source, target));
                 mv.run(target, &format!("{rows}; DELETE FROM reshard.copied WHERE {}", entries(mv, source, table)))
                     .await?;
                 marks.clear();

@@ -269,7 +269,8 @@ impl Writer {
     async fn learn(&mut self, shard: &str) -> Result<()> {
         let query = format!("SELECT t, (reshard.route(t::{})).write_shard FROM unnest($1::text[]) t", self.key_type);
         let rows = self.clients[shard].query(&query, &[&self.homes.keys().collect::<Vec<_>>()]).await?;
-        self.homes.extend(rows.iter().map(|row| (row.get(0), row.get(1))));
+        // A directory has no answer for the tenants that it leaves alone.
+        self.homes.extend(rows.iter().filter_map(|row| Some((row.get(0), row.get::<_, Option<_>>(1)?))));
         Ok(())
     }
 }

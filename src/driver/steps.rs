@@ -23,8 +23,7 @@ pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     // The schema is read before anything on the sources is altered.
     create::plan(mv).await?;
     // Every shard can say where a key belongs before any refuses one, or a view asks.
-    let announce = |shard| format!("{}; {}", gate::publish(mv, state), guard::functions(mv, &mv.layout, shard, None));
-    each(topology.all(), async |shard| mv.run(shard, &announce(shard)).await).await?;
+    announce(mv, state).await?;
     each(&new_shards, |&shard| create::run(mv, shard, Part::Tables)).await?;
     sequences::separate(mv, &mv.layout.sequences, Side::From).await?;
     each(topology.all(), async |shard| {
@@ -36,6 +35,10 @@ pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     })
     .await?;
     each(topology.sources(Side::From), |source| slots::create(mv, source)).await.map(drop)
+}
+
+pub async fn announce(mv: &Move, state: &State) -> Result<()> {
+    each(&mv.held, async |&shard| mv.run(shard, &gate::announce(mv, shard, state)).await).await.map(drop)
 }
 
 /// The guards come first, since the stream relies on their notes.
@@ -174,7 +177,7 @@ pub async fn complete(mv: &Move, keep_rows: bool) -> Result<()> {
 
 pub async fn abort(mv: &Move, state: &State, copied: bool) -> Result<()> {
     each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
-    publish(mv, state).await?;
+    announce(mv, state).await?;
     let on_shard = async |&shard: &ShardId| {
         match (copied, mv.topology().serves(Side::From, shard)) {
             (true, true) => leftovers::delete(mv, shard, Side::From).await?,

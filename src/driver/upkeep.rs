@@ -114,12 +114,10 @@ fn equipped(mv: &Move, state: &State) -> impl Iterator<Item = ShardId> {
 /// The streams must start afresh after it, to keep the keys of the tables that it has emptied.
 pub async fn reset(mv: &Move, state: &State) -> Result<()> {
     let (side, equipped): (_, Vec<_>) = (state.writes(), equipped(mv, state).collect());
-    each(mv.topology().all(), async |shard| {
-        mv.run(shard, &guard::functions(mv, &mv.layout, shard, None)).await?;
-        match equipped.contains(&shard) {
-            true => steps::equip(mv, shard, &mv.catalog(shard).await?).await,
-            false => guard::set_triggers(mv, shard, guard::Duty::Closed).await,
-        }
+    steps::announce(mv, state).await?;
+    each(mv.topology().all(), async |shard| match equipped.contains(&shard) {
+        true => steps::equip(mv, shard, &mv.catalog(shard).await?).await,
+        false => guard::set_triggers(mv, shard, guard::Duty::Closed).await,
     })
     .await?;
     each(mv.topology().sources(side), |source| leftovers::reset(mv, side, source)).await.map(drop)

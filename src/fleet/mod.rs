@@ -16,6 +16,7 @@ use crate::pg::{Access, Endpoint, Login, Session};
 use crate::placement::{ShardId, Topology};
 use crate::plan::{Address, Plan};
 use futures_util::future::try_join_all;
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 #[derive(Clone)]
@@ -107,6 +108,15 @@ impl Fleet {
     /// The same shards, on whichever servers they are now.
     pub fn afresh(&self) -> Self {
         Self { instances: self.topology().all().map(|_| OnceLock::new()).collect(), ..self.clone() }
+    }
+
+    /// The same shards, of which a directory's may have turned out to be new.
+    pub fn with_new(&self, new: &BTreeSet<ShardId>) -> Self {
+        let mut fleet = self.clone();
+        if !new.is_empty() {
+            Arc::make_mut(&mut fleet.plan).topology.set_new(new);
+        }
+        fleet
     }
 
     fn place(&self, shard: ShardId) -> String {

@@ -11,14 +11,34 @@ CREATE TABLE IF NOT EXISTS reshard.shard (
     term      bigint  NOT NULL,
     active    boolean NOT NULL,  -- false once the move has let go of this shard
     inherited boolean NOT NULL,  -- an earlier move left its guards here
+    departed  jsonb   NOT NULL DEFAULT '{}',  -- by key, the other shard that a directory has put it on
+    -- What is published. The map is written once a move, and the columns after it override its fields.
+    map_move_id text,
+    map       jsonb,
     epoch     bigint,
-    map       jsonb
+    reads     text,
+    writes    text,
+    locations jsonb
 );
-CREATE OR REPLACE VIEW reshard.map AS SELECT epoch, map FROM reshard.shard WHERE map IS NOT NULL;
 
 -- A sequence, because a table would show an old value to an old snapshot.
 CREATE SEQUENCE IF NOT EXISTS reshard.gate;
-GRANT SELECT ON reshard.map, reshard.gate TO PUBLIC;
+-- When switched reads fall back, in microseconds since 1970. A table would bloat with its renewals.
+CREATE SEQUENCE IF NOT EXISTS reshard.lease;
+
+CREATE OR REPLACE VIEW reshard.sides AS
+SELECT map_move_id AS move_id, epoch, writes,
+       CASE WHEN reads <> writes AND pg_sequence_last_value('reshard.lease') > extract(epoch FROM clock_timestamp()) * 1000000
+            THEN reads ELSE writes END AS reads,
+       CASE WHEN reads <> writes
+            THEN timestamptz 'epoch' + coalesce(pg_sequence_last_value('reshard.lease'), 0) * interval '1 microsecond' END AS reads_until
+FROM reshard.shard WHERE epoch IS NOT NULL;
+
+CREATE OR REPLACE VIEW reshard.map AS
+SELECT s.epoch, map || jsonb_build_object('shards', locations, 'writes', s.writes, 'reads', s.reads, 'reads_until', reads_until) AS map
+FROM reshard.sides s, reshard.shard;
+
+GRANT SELECT ON reshard.map, reshard.sides, reshard.gate, reshard.lease TO PUBLIC;
 
 -- For each shard that sends here: all that it committed before the position is accounted for.
 CREATE TABLE IF NOT EXISTS reshard.flow (source text PRIMARY KEY, position pg_lsn NOT NULL);

@@ -55,7 +55,8 @@ impl Deref for Move {
 
 impl Move {
     pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
-        let fleet = Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh() };
+        let fleet =
+            Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh().with_new(&layout.new_shards) };
         let claimed = each(fleet.topology().all(), async |shard| {
             let session = fleet.connect(shard, "steps", Access::Write).await?;
             let held = raise_term(&session, id, term, &fleet, shard, claim).await?;

@@ -3,6 +3,7 @@
 
 use super::conninfo;
 use crate::error::{Error, Result};
+use crate::plan::Location;
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -113,6 +114,16 @@ impl Endpoint {
             connect_timeout: Duration::from_secs(if seconds == 0 { 15 } else { seconds.into() }),
             settings,
         })
+    }
+
+    /// With no credentials.
+    pub fn location(&self) -> Location {
+        let list = |part: fn(&Host) -> String| self.hosts.iter().map(part).collect::<Vec<_>>().join(",");
+        Location {
+            host: list(|host| host.name.clone()),
+            port: list(|host| host.port.to_string()),
+            dbname: self.dbname.clone(),
+        }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {

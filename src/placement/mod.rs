@@ -1,52 +1,26 @@
 //! Which shard owns a key. No I/O.
 
+mod flows;
+mod hash;
 mod key;
+mod partition_hash;
+mod rule;
+mod spec;
 mod sql;
 mod topology;
 
-pub use key::{Hash, Key, KeyType, Token};
+pub use hash::{Hash, Token};
+pub use key::{Key, KeyType, Micros};
+pub use spec::{Scheme, Spec, Splits};
 pub use topology::{Homes, Side, Topology};
 
+use rule::Rule;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 /// A shard's place among the sorted names of a move's shards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub usize);
-
-/// A placement as a plan states it, with the defaults filled in. The map publishes this form.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Spec {
-    pub shards: Vec<String>,
-    #[serde(flatten)]
-    pub scheme: Scheme,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub null_key: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "scheme", rename_all = "lowercase")]
-pub enum Scheme {
-    Single,
-    Modulo { hash: Hash },
-    Ring { hash: Hash, vnodes: u32, weights: BTreeMap<String, u32> },
-    Range { hash: Option<Hash>, splits: Splits },
-}
-
-/// Ascending. `Unsigned` is for tokens that may not fit a signed integer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Splits {
-    Signed(Vec<i64>),
-    Unsigned(Vec<u64>),
-    Text(Vec<String>),
-}
-
-impl Spec {
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.shards.iter().chain(&self.null_key)
-    }
-}
 
 /// A [`Spec`] made ready for lookups.
 #[derive(Clone, Debug)]
@@ -55,57 +29,20 @@ pub struct Placement {
     rule: Rule,
     /// Indexed by what the rule computes.
     owners: Vec<ShardId>,
+    pins: foldhash::HashMap<Box<[u8]>, ShardId>,
     null_owner: Option<ShardId>,
-    /// Each once, in the order of the plan.
+    /// Those in service, each once, in the order of the plan.
     shards: Vec<ShardId>,
-}
-
-#[derive(Clone, Debug)]
-enum Rule {
-    Constant,
-    Remainder(Hash),
-    /// The number of bounds at or below the token. Rings and numeric ranges both come to this.
-    TokenBounds(Hash, Vec<Token>),
-    TextBounds(Vec<String>),
 }
 
 impl Placement {
     /// `names` is sorted, and holds every shard of the spec.
     pub fn new(spec: Spec, names: &[String]) -> Self {
         let id = |name: &String| ShardId(names.binary_search(name).expect("a shard of the move"));
-        let mut owners: Vec<_> = spec.shards.iter().map(id).collect();
-        let rule = match &spec.scheme {
-            Scheme::Single => Rule::Constant,
-            Scheme::Modulo { hash } => Rule::Remainder(*hash),
-            Scheme::Range { hash, splits } => {
-                let hash = hash.unwrap_or(Hash::Identity);
-                match splits {
-                    Splits::Signed(at) => Rule::TokenBounds(hash, at.iter().map(|&n| n.into()).collect()),
-                    Splits::Unsigned(at) => Rule::TokenBounds(hash, at.iter().map(|&n| n.into()).collect()),
-                    Splits::Text(at) => Rule::TextBounds(at.clone()),
-                }
-            }
-            Scheme::Ring { hash, vnodes, weights } => {
-                let mut points = Vec::new();
-                for name in &spec.shards {
-                    for v in 0..vnodes * weights.get(name).unwrap_or(&1) {
-                        let token = hash.token(Key::Text(format!("{name}#{v}").as_bytes()));
-                        points.push((token.expect("a ring hashes text"), id(name)));
-                    }
-                }
-                points.sort_unstable();
-                points.dedup_by_key(|point| point.0);
-                // A point owns the tokens up to itself; those past the last wrap to the first.
-                owners = points.iter().chain(points.first()).map(|point| point.1).collect();
-                let bounds = points.iter().map(|point| point.0 + 1);
-                Rule::TokenBounds(*hash, bounds.filter(|bound| hash.tokens().contains(bound)).collect())
-            }
-        };
-        let mut seen = BTreeSet::new();
-        let shards = spec.names().map(id).filter(|&shard| seen.insert(shard)).collect();
-        let only = matches!(rule, Rule::Constant).then(|| owners[0]);
-        let null_owner = spec.null_key.as_ref().map(id).or(only);
-        Self { spec, rule, owners, null_owner, shards }
+        let (rule, owners) = Rule::new(&spec, id);
+        let pins = spec.pins.iter().map(|(key, name)| (key.as_bytes().into(), id(name))).collect();
+        let null_owner = spec.null_key.as_ref().map(id).or((rule == Rule::Constant).then(|| owners[0]));
+        Self { shards: spec.names().into_iter().map(id).collect(), spec, rule, owners, pins, null_owner }
     }
 
     pub fn spec(&self) -> &Spec {
@@ -118,58 +55,73 @@ impl Placement {
 
     /// Whether the owner depends on the key at all.
     pub fn needs_key(&self) -> bool {
-        !matches!(self.rule, Rule::Constant) || self.shards.len() > 1
+        self.rule != Rule::Constant || self.shards.len() > 1
     }
 
-    /// `None` for NULL without `null_key`, and for a type that [`Self::objection`] rules out.
+    /// `None` for NULL without `null_key`, for a type that [`Self::objection`] rules out, and for a
+    /// key that a directory does not list.
     pub fn owner(&self, key: Key) -> Option<ShardId> {
-        let index = match (&self.rule, key) {
-            (_, Key::Null) => return self.null_owner,
-            (Rule::Constant, _) => 0,
-            (Rule::Remainder(hash), _) => hash.token(key)?.rem_euclid(self.owners.len() as Token) as usize,
-            (Rule::TokenBounds(hash, bounds), _) => {
-                let token = hash.token(key)?;
-                bounds.partition_point(|&bound| bound <= token)
-            }
-            (Rule::TextBounds(bounds), Key::Text(text)) => bounds.partition_point(|bound| bound.as_bytes() <= text),
-            (Rule::TextBounds(_), Key::Integer(_)) => return None,
-        };
-        Some(self.owners[index])
+        if key == Key::Null { self.null_owner } else { self.pinned(key).or_else(|| self.unpinned(key)) }
     }
 
-    /// Why keys of this type cannot be placed, if they cannot.
-    pub fn objection(&self, key_type: KeyType) -> Option<&'static str> {
-        match (&self.rule, key_type) {
-            (Rule::Remainder(Hash::Identity) | Rule::TokenBounds(Hash::Identity, _), KeyType::Uuid | KeyType::Text) => {
-                Some("`identity` and integer splits need an integer key")
-            }
-            (Rule::TextBounds(_), KeyType::Integer) => Some("its splits are text, and the key is an integer"),
-            (Rule::TextBounds(bounds), KeyType::Uuid) => {
-                let canonical = |c: char| matches!(c, '0'..='9' | 'a'..='f' | '-');
-                let odd = bounds.iter().any(|bound| !bound.chars().all(canonical));
-                odd.then_some("the splits of a uuid key must be written in lower-case hexadecimal")
-            }
-            _ => None,
-        }
+    /// For the SQL of a shard that knows of further keys. `shard` may lie past the shards of the move.
+    pub fn pin_unless_pinned(&mut self, key: &str, shard: ShardId) {
+        self.pins.entry(key.as_bytes().into()).or_insert(shard);
     }
 
-    /// Every pair of owners that one row can have here and under `other`. Exact where the two share
-    /// a key, a hash and a kind of rule; otherwise every pair is taken to be possible.
-    fn pairs(&self, other: &Self, same_key: bool) -> BTreeSet<(ShardId, ShardId)> {
-        fn overlaps<T: Ord>(ours: &[T], theirs: &[T]) -> Vec<(usize, usize)> {
-            let index = |bounds: &[T], at: &T| bounds.partition_point(|bound| bound <= at);
-            ours.iter().chain(theirs).map(|at| (index(ours, at), index(theirs, at))).chain([(0, 0)]).collect()
-        }
-        let (n, m) = (self.owners.len(), other.owners.len());
-        let every = || self.shards.iter().flat_map(|&a| other.shards.iter().map(move |&b| (a, b))).collect();
-        let indexes = match (&self.rule, &other.rule) {
-            _ if !same_key => return every(),
-            (Rule::TokenBounds(a, ours), Rule::TokenBounds(b, theirs)) if a == b => overlaps(ours, theirs),
-            (Rule::TextBounds(ours), Rule::TextBounds(theirs)) => overlaps(ours, theirs),
-            (Rule::Remainder(a), Rule::Remainder(b)) if a == b => (0..n * m).map(|t| (t % n, t % m)).collect(),
-            _ => return every(),
+    /// Whether a lookup computes a hash.
+    pub fn hashes(&self) -> bool {
+        self.spec.scheme.hash().is_some_and(|hash| hash != Hash::Identity)
+    }
+
+    fn pinned(&self, key: Key) -> Option<ShardId> {
+        if self.pins.is_empty() { None } else { key.with_text(|text| self.pins.get(text).copied())? }
+    }
+
+    fn unpinned(&self, key: Key) -> Option<ShardId> {
+        Some(self.owners[self.rule.index(key)?])
+    }
+
+    pub fn is_ring(&self) -> bool {
+        matches!(self.spec.scheme, Scheme::Ring { .. })
+    }
+
+    /// A ring's preference list: the owner, and then each other shard as it comes round the ring.
+    /// `None` for any other scheme.
+    pub fn replicas(&self, key: Key) -> Option<impl Iterator<Item = ShardId>> {
+        let start = self.rule.index(key).filter(|_| self.is_ring())?;
+        let (round, mut seen) = (self.owners[start..].iter().chain(&self.owners[..start]), BTreeSet::new());
+        Some(self.pinned(key).into_iter().chain(round.copied()).filter(move |&shard| seen.insert(shard)))
+    }
+
+    /// Whether keys of this type have owners.
+    pub fn takes(&self, key_type: KeyType) -> bool {
+        self.rule.takes(key_type) && (self.pins.is_empty() || key_type != KeyType::Timestamp)
+    }
+
+    /// Why a column of this type cannot be placed as the plan means it, if it cannot.
+    pub fn objection(&self, key_type: KeyType) -> Option<String> {
+        let hexadecimal = |bound: &String| bound.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f' | '-'));
+        let why = match (&self.rule, key_type) {
+            (Rule::TextBounds(bounds, _), KeyType::Uuid) if !bounds.iter().all(hexadecimal) => {
+                "the splits of a uuid key must be written in lower-case hexadecimal"
+            }
+            _ if self.takes(key_type) => {
+                return self.pinned_keys(key_type).find_map(|(written, key)| {
+                    let (text, written) =
+                        (key.text().filter(|text| text.as_bytes() != written)?, String::from_utf8_lossy(written));
+                    Some(format!("the pin {written:?} must be written {text:?}, as PostgreSQL prints it"))
+                });
+            }
+            (_, KeyType::Timestamp) => "a date or timestamp needs the scheme `range` with dates as splits, and no pins",
+            (Rule::TextBounds(..), _) => "its splits are text or dates, and the key is an integer",
+            _ => "`identity` and integer splits need an integer key",
         };
-        let keyed = indexes.into_iter().map(|(i, j)| (self.owners[i], other.owners[j]));
-        keyed.chain(self.null_owner.zip(other.null_owner)).collect()
+        Some(why.to_owned())
+    }
+
+    /// The pins that are values of a type, each as it is written.
+    pub fn pinned_keys(&self, key_type: KeyType) -> impl Iterator<Item = (&[u8], Key<'_>)> {
+        self.pins.keys().filter_map(move |text| Some((&**text, Key::from_text(key_type, Some(text))?)))
     }
 }

@@ -1,9 +1,15 @@
 //! The two placements of a move, and who sends rows to whom.
 
-use super::{Key, Placement, ShardId, Spec};
+use super::flows::Flows;
+use super::{Key, Placement, Scheme, ShardId, Spec};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::OnceLock;
+
+const SMALL_KEYS: usize = 1 << 15;
+/// The most hashes that are spent on them.
+const SMALL_KEY_HASHES: usize = 1 << 19;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,23 +64,40 @@ pub struct Topology {
     names: Vec<String>,
     from: Placement,
     to: Placement,
-    /// The `(from, to)` owners that a moving row can have.
-    flows: BTreeSet<(ShardId, ShardId)>,
+    flows: Flows,
+    small_keys: OnceLock<Vec<Homes>>,
 }
 
 impl Topology {
     /// `same_key` is false if any table changes its shard key.
     pub fn new(from: Spec, to: Spec, same_key: bool) -> Self {
-        let names: BTreeSet<_> = from.names().chain(to.names()).cloned().collect();
+        let names: BTreeSet<_> = from.names().into_iter().chain(to.names()).cloned().collect();
         let names: Vec<_> = names.into_iter().collect();
-        let (from, to) = (Placement::new(from, &names), Placement::new(to, &names));
-        let flows = from.pairs(&to, same_key).into_iter().filter(|(a, b)| a != b).collect();
-        Self { names, from, to, flows }
+        let (mut from, mut to) = (Placement::new(from, &names), Placement::new(to, &names));
+        let flows = Flows::new(&from, &to, names.len(), same_key);
+        // A directory says nothing of the other keys, so each shard goes on serving those that it has.
+        for placement in [&mut from, &mut to].into_iter().filter(|placement| placement.spec.scheme == Scheme::Directory)
+        {
+            let unlisted: Vec<_> =
+                (0..names.len()).map(ShardId).filter(|shard| !placement.shards.contains(shard)).collect();
+            placement.shards.extend(unlisted);
+        }
+        Self { names, from, to, flows, small_keys: OnceLock::new() }
+    }
+
+    /// Whether both placements are directories. Then a key with no owner stays wherever it is.
+    pub fn is_directory(&self) -> bool {
+        self.from.spec.scheme == Scheme::Directory
+    }
+
+    /// These shards of a directory have turned out to be new: nothing is served there yet.
+    pub fn set_new(&mut self, new: &BTreeSet<ShardId>) {
+        self.from.shards.retain(|shard| !new.contains(shard));
     }
 
     /// For a table that moves whole.
     pub fn add_flow(&mut self, homes: Homes) {
-        self.flows.extend((homes.from != homes.to).then_some((homes.from, homes.to)));
+        self.flows.add(homes);
     }
 
     pub fn names(&self) -> &[String] {
@@ -86,7 +109,7 @@ impl Topology {
     }
 
     pub fn id(&self, name: &str) -> Option<ShardId> {
-        self.names.iter().position(|known| known == name).map(ShardId)
+        self.names.binary_search_by(|known| known.as_str().cmp(name)).ok().map(ShardId)
     }
 
     pub fn all(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
@@ -110,6 +133,15 @@ impl Topology {
 
     pub fn homes(&self, key: Key) -> Option<Homes> {
         Some(Homes { from: self.from.owner(key)?, to: self.to.owner(key)? })
+    }
+
+    /// The homes of the integers from 0 up.
+    pub fn small_keys(&self) -> &[Homes] {
+        self.small_keys.get_or_init(|| {
+            let draws = [&self.from, &self.to].iter().any(|side| matches!(side.spec.scheme, Scheme::Rendezvous { .. }));
+            let count = SMALL_KEYS.min(SMALL_KEY_HASHES / if draws { 2 * self.names.len() } else { 2 });
+            (0..count as i64).map_while(|key| self.homes(Key::Integer(key))).collect()
+        })
     }
 
     /// Whether the shard is in service while `side` owns writes.
@@ -138,7 +170,13 @@ impl Topology {
 
     /// The shards that `source` sends to while `side` owns writes.
     pub fn targets(&self, side: Side, source: ShardId) -> BTreeSet<ShardId> {
-        let rows = self.flows.iter().filter_map(|&(from, to)| Homes { from, to }.target(side, source));
+        let rows = self.all().filter(|&target| {
+            self.flows.has(if side == Side::From {
+                Homes { from: source, to: target }
+            } else {
+                Homes { from: target, to: source }
+            })
+        });
         let leads = source == self.leader(side);
         rows.chain(if leads { self.followers(side) } else { Vec::new() }).collect()
     }

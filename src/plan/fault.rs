@@ -1,25 +1,19 @@
 //! An error in a plan file, shown with its line.
 
-use crate::error::{Error, Kind};
+use crate::error::Error;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use std::ops::Range;
 use toml::Spanned;
 
 #[derive(Debug)]
 pub struct Fault {
-    kind: Kind,
     span: Range<usize>,
     message: String,
 }
 
 impl Fault {
     pub fn at<T>(place: &Spanned<T>, message: impl Into<String>) -> Self {
-        Self { kind: Kind::Usage, span: place.span(), message: message.into() }
-    }
-
-    /// Valid in a plan, but beyond this version.
-    pub fn unsupported<T>(place: &Spanned<T>, what: &str) -> Self {
-        Self { kind: Kind::Refused, span: place.span(), message: format!("{what} is not supported yet") }
+        Self { span: place.span(), message: message.into() }
     }
 
     pub fn render(self, text: &str, path: &str) -> Error {
@@ -34,7 +28,7 @@ impl Fault {
             .line_start(text[..start].matches('\n').count() + 1)
             .annotation(AnnotationKind::Primary.span(within(self.span.start)..within(self.span.end)).label(label));
         let report = [Level::ERROR.no_name().primary_title(hide_password(&self.message)).element(snippet)];
-        Error::new(self.kind, Renderer::plain().render(&report))
+        Error::usage(Renderer::plain().render(&report))
     }
 }
 
@@ -50,7 +44,7 @@ impl From<toml::de::Error> for Fault {
                 None => format!("unknown setting {rest}"),
             };
         }
-        Self { kind: Kind::Usage, span: error.span().unwrap_or_default(), message }
+        Self { span: error.span().unwrap_or_default(), message }
     }
 }
 

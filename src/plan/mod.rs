@@ -1,10 +1,16 @@
 //! The plan file: one move, described in TOML. No I/O.
 
 mod fault;
+mod hooks;
+mod map;
+mod pins;
 mod placement;
+mod schemes;
 mod settings;
 mod tables;
 
+pub use hooks::Hooks;
+pub use map::{KeyTypes, Location, Map};
 pub use settings::suggestion;
 pub use tables::{TableName, TableRule, Tables};
 
@@ -32,6 +38,9 @@ pub struct Plan {
     /// Per source; `None` is no limit.
     pub copy_bytes_per_second: Option<NonZeroU64>,
     pub cutover: Cutover,
+    pub hooks: Hooks,
+    /// The file that it was read from.
+    pub path: String,
 }
 
 /// A connection string with its variables filled in. It may hold a password.
@@ -76,7 +85,7 @@ struct File {
     #[serde(default)]
     cutover: CutoverSection,
     #[serde(default)]
-    hooks: HooksSection,
+    hooks: hooks::Section,
 }
 
 #[derive(Default, Deserialize)]
@@ -93,14 +102,6 @@ struct CutoverSection {
     timeout: Option<Text>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct HooksSection {
-    pause: Option<Text>,
-    switch: Option<Text>,
-    resume: Option<Text>,
-}
-
 impl Plan {
     /// `path` appears in errors; `env` looks up a `${VARIABLE}`.
     pub fn parse(text: &str, path: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
@@ -110,12 +111,8 @@ impl Plan {
     fn read(text: &str, path: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, Fault> {
         let file: File = toml::from_str(text)?;
         settings::name(&file.name)?;
-        if let Some(hook) = [&file.hooks.pause, &file.hooks.switch, &file.hooks.resume].into_iter().flatten().next() {
-            return Err(Fault::unsupported(hook, "`[hooks]`"));
-        }
         let tables = Tables::read(&file.tables)?;
-        let from = placement::read(&file.from, &file.shards)?;
-        let to = placement::read(&file.to, &file.shards)?;
+        let [from, to] = placement::read_both(&file.from, &file.to, &file.shards, tables.changes_a_key())?;
         let mut topology = Topology::new(from, to, !tables.changes_a_key());
         for rule in file.tables.values() {
             tables::add_flow(rule, &mut topology)?;
@@ -133,8 +130,9 @@ impl Plan {
             ));
         }
 
+        let line_starts: Vec<_> = text.match_indices('\n').map(|(at, _)| at + 1).collect();
         let address = |conninfo: &Text| -> Result<Address, Fault> {
-            let line = text[..conninfo.span().start].matches('\n').count() + 1;
+            let line = line_starts.partition_point(|&start| start <= conninfo.span().start) + 1;
             Ok(Address { conninfo: settings::expand(conninfo, env)?, origin: format!("{path}:{line}") })
         };
         let addresses = topology.names().iter().map(|name| address(&file.shards[name.as_str()]));
@@ -150,13 +148,15 @@ impl Plan {
             ("leave", SequenceMode::Leave),
         ];
         let sequences = match &file.sequences {
-            Some(word) => settings::word(word, &modes, &[])?,
+            Some(word) => settings::word(word, &modes)?,
             None if topology.needs_key() => SequenceMode::Interleave,
             None => SequenceMode::Continue,
         };
-        let filtered = file.scatter_queries.map(|word| settings::word(&word, &[("filtered", ())], &[]));
+        let filtered = file.scatter_queries.map(|word| settings::word(&word, &[("filtered", ())]));
         Ok(Self {
             name: file.name.into_inner(),
+            hooks: Hooks::read(&file.hooks)?,
+            path: path.to_owned(),
             control,
             addresses,
             tables,

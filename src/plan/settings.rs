@@ -15,14 +15,11 @@ pub fn name(text: &Text) -> Result<(), Fault> {
     Err(Fault::at(text, "a name is 1 to 100 letters, digits, - and _, all in ASCII"))
 }
 
-/// One of `known`, in any letter case. The words of `later` are valid, but not built yet.
-pub fn word<T: Copy>(text: &Text, known: &[(&str, T)], later: &[&str]) -> Result<T, Fault> {
+/// One of `known`, in any letter case.
+pub fn word<T: Copy>(text: &Text, known: &[(&str, T)]) -> Result<T, Fault> {
     let word = text.get_ref().trim().to_lowercase();
     if let Some(&(_, value)) = known.iter().find(|(name, _)| *name == word) {
         return Ok(value);
-    }
-    if later.contains(&word.as_str()) {
-        return Err(Fault::unsupported(text, &format!("`{word}`")));
     }
     let names: Vec<_> = known.iter().map(|(name, _)| format!("`{name}`")).collect();
     let help = suggestion(&word, known.iter().map(|(name, _)| *name))

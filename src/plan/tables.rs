@@ -13,6 +13,17 @@ pub struct TableName {
     pub name: String,
 }
 
+impl TableName {
+    /// As SQL writes it; without a schema it is in `public`.
+    pub fn parse(written: &str) -> Option<Self> {
+        match &identifiers(written)?[..] {
+            [name] => Some(Self { schema: "public".into(), name: name.clone() }),
+            [schema, name] => Some(Self { schema: schema.clone(), name: name.clone() }),
+            _ => None,
+        }
+    }
+}
+
 /// As a person would write it in a plan.
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -44,21 +55,26 @@ pub enum TableRule {
     Ignore,
 }
 
+/// In JSON, an object with the keys that `[tables]` has.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tables {
-    #[serde(serialize_with = "as_pairs", deserialize_with = "from_pairs")]
-    pub named: BTreeMap<TableName, TableRule>,
     /// The rule of `"*"`.
+    #[serde(rename = "*", default, skip_serializing_if = "Option::is_none")]
     pub others: Option<TableRule>,
+    #[serde(flatten, serialize_with = "by_written_name", deserialize_with = "from_written_names")]
+    pub named: BTreeMap<TableName, TableRule>,
 }
 
-/// JSON has only text for keys.
-fn as_pairs<S: serde::Serializer>(named: &BTreeMap<TableName, TableRule>, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_seq(named)
+fn by_written_name<S: serde::Serializer>(named: &BTreeMap<TableName, TableRule>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(named.iter().map(|(name, rule)| (name.to_string(), rule)))
 }
 
-fn from_pairs<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeMap<TableName, TableRule>, D::Error> {
-    Vec::deserialize(from).map(BTreeMap::from_iter)
+fn from_written_names<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeMap<TableName, TableRule>, D::Error> {
+    let read = |(written, rule): (String, _)| match TableName::parse(&written) {
+        Some(name) => Ok((name, rule)),
+        None => Err(serde::de::Error::custom(format!("`{written}` is not a table's name"))),
+    };
+    BTreeMap::deserialize(from)?.into_iter().map(read).collect()
 }
 
 impl Tables {
@@ -70,16 +86,12 @@ impl Tables {
                 tables.others = Some(rule);
                 continue;
             }
-            let name = match identifiers(written.get_ref()).as_deref() {
-                Some([name]) => TableName { schema: "public".into(), name: name.clone() },
-                Some([schema, name]) => TableName { schema: schema.clone(), name: name.clone() },
-                _ => {
-                    return Err(Fault::at(
-                        written,
-                        "expected a table's name as in SQL: orders, \"billing.invoices\" or '\"Order Items\"'",
-                    ));
-                }
-            };
+            let name = TableName::parse(written.get_ref()).ok_or_else(|| {
+                Fault::at(
+                    written,
+                    "expected a table's name as in SQL: orders, \"billing.invoices\" or '\"Order Items\"'",
+                )
+            })?;
             if tables.named.insert(name.clone(), rule).is_some() {
                 return Err(Fault::at(written, format!("table {name} is listed twice")));
             }

@@ -3,7 +3,7 @@
 
 use super::{Shard, Survey, tables};
 use crate::catalog::{ForeignKey, Layout, RelationKind, Route, Table};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fleet::each;
 use crate::pg::copy::{Format, Reader};
 use crate::pg::sql;
@@ -73,12 +73,11 @@ fn left_to_the_data<'a>(
                     );
             }
             (Some(child), Some(parent)) if !parent.is_reference() && topology.placement(Side::To).needs_key() => {
-                let names =
-                    |table: &'a Table| table.key_places(Side::To).iter().map(|&place| &table.columns[place].name);
+                let names = |table: &'a Table| table.key_columns(Side::To).map(|column| &column.name);
                 let paired = |pair| key.columns.iter().any(|(ours, theirs, _)| (ours, theirs) == pair);
                 let together = match (&child.route, &parent.route) {
                     (Route::Home(ours), Route::Home(theirs)) => ours.to == theirs.to,
-                    _ => names(child).len() == names(parent).len() && names(child).zip(names(parent)).all(paired),
+                    _ => names(child).count() == names(parent).count() && names(child).zip(names(parent)).all(paired),
                 };
                 if child.is_reference() {
                     refuse(
@@ -125,12 +124,11 @@ async fn rows_together(
             meter.pay().await;
         }
         let value = |index| format.value(format.fields(&row)?, index);
-        let owners = child.owner(topology, Side::To, value(0)?.as_deref()).zip(parent.owner(
-            topology,
-            Side::To,
-            value(1)?.as_deref(),
-        ));
-        let original = child.owner(topology, Side::From, value(2)?.as_deref()) == Some(shard.id);
+        let owner = |table: &Table, side, index| {
+            Ok::<_, Error>(table.owner_from(topology, side, value(index)?.as_deref(), shard.id))
+        };
+        let owners = owner(child, Side::To, 0)?.zip(owner(parent, Side::To, 1)?);
+        let original = owner(child, Side::From, 2)? == Some(shard.id);
         let Some((ours, theirs)) = owners.filter(|(ours, theirs)| ours != theirs && original) else { continue };
         named += 1;
         if named <= MOST_NAMED {

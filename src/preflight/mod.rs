@@ -1,8 +1,10 @@
 //! Read-only checks that find, in one pass, all that would stop a move or make it wrong.
 
 mod collisions;
+mod earlier;
 mod findings;
 mod foreign_keys;
+mod keys;
 mod rows;
 mod sequences;
 mod servers;
@@ -15,10 +17,10 @@ use crate::catalog::{Catalog, Layout, Table};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, each};
 use crate::pg::Session;
-use crate::placement::{ShardId, Side};
+use crate::placement::{KeyType, ShardId, Side};
 use crate::state::{Stage, State};
 use servers::Server;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// What the checks know of a shard.
@@ -42,6 +44,8 @@ pub struct Survey<'a> {
     finished: bool,
     /// By [`ShardId`].
     shards: Vec<Shard>,
+    /// By [`Side`]: why its placement cannot take a type of key.
+    objections: [BTreeMap<KeyType, String>; 2],
     findings: Findings,
 }
 
@@ -59,10 +63,13 @@ pub struct Cleared {
 /// For a move that has not started. `loaded_targets_allowed` is for a dry run, which compares their rows.
 pub async fn before_start(fleet: &Fleet, loaded_targets_allowed: bool) -> Result<Cleared> {
     fleet.progress.begin("checking");
+    let fleet = &fleet.with_new(&new_shards(fleet).await);
     let survey = Survey::take(fleet, None).await?;
     survey.findings.verdict()?;
     // It has only the tables that are what they should be, so their rows can be read.
     let layout = survey.layout().await?;
+    keys::check(&survey, &layout);
+    earlier::check(&survey);
     let (_, loaded) = tokio::try_join!(servers::check(&survey), async {
         rows::check(&survey, &layout).await?;
         collisions::check(&survey, &layout).await?;
@@ -70,10 +77,21 @@ pub async fn before_start(fleet: &Fleet, loaded_targets_allowed: bool) -> Result
         rows::loaded_targets(&survey, &layout, loaded_targets_allowed).await
     })?;
     survey.findings.verdict()?;
-    let epoch =
-        1 + survey.shards.iter().filter_map(|shard| Some(shard.server.earlier.as_ref()?.epoch)).max().unwrap_or(0);
+    let epoch = 1 + layout.legacy.iter().map(|legacy| legacy.epoch).max().unwrap_or(0);
     let catalogs = survey.shards.into_iter().map(|shard| shard.catalog).collect();
     Ok(Cleared { layout, epoch, warnings: survey.findings.warnings(), catalogs, loaded })
+}
+
+/// A directory does not say which of its shards serve other keys. One that has no tables cannot.
+async fn new_shards(fleet: &Fleet) -> BTreeSet<ShardId> {
+    let topology = fleet.topology();
+    let (from, mut new) = (topology.placement(Side::From).spec().names(), BTreeSet::new());
+    for shard in topology.all().filter(|&shard| topology.is_directory() && !from.contains(&&topology.names()[shard.0]))
+    {
+        // The survey tells of a shard that does not answer.
+        new.extend(fleet.catalog(shard).await.is_ok_and(|catalog| catalog.relations.is_empty()).then_some(shard));
+    }
+    new
 }
 
 impl<'a> Survey<'a> {
@@ -94,6 +112,10 @@ impl<'a> Survey<'a> {
             building,
             finished,
             shards: Vec::new(),
+            objections: Side::BOTH.map(|side| {
+                let objection = |key_type| Some((key_type, fleet.topology().placement(side).objection(key_type)?));
+                KeyType::ALL.into_iter().filter_map(objection).collect()
+            }),
             findings: Findings::default(),
         };
         for visited in futures_util::future::join_all(fleet.topology().all().map(visit)).await {
@@ -140,11 +162,18 @@ impl<'a> Survey<'a> {
         let disputed = shapes::disputed(self);
         let mut tables = tables::resolve(self);
         tables.retain(|table| !disputed.contains(&table.name));
-        let (strangers, exempt) = match self.earlier {
-            Some(earlier) => (earlier.strangers.clone(), earlier.exempt.clone()),
-            None => (shapes::strangers(self), shapes::uneven_fittings(self)),
-        };
-        Ok(Layout { tables, sequences: sequences::resolve(self).await?, strangers, exempt })
+        let (topology, sequences) = (self.fleet.topology(), sequences::resolve(self).await?);
+        Ok(match self.earlier {
+            Some(earlier) => Layout { tables, sequences, ..earlier.clone() },
+            None => Layout {
+                tables,
+                sequences,
+                strangers: shapes::strangers(self),
+                exempt: shapes::uneven_fittings(self),
+                new_shards: topology.followers(Side::From).into_iter().filter(|_| topology.is_directory()).collect(),
+                legacy: self.shards.iter().map(|shard| earlier::legacy(self, shard)).collect(),
+            },
+        })
     }
 
     fn serves(&self, shard: &Shard) -> bool {

@@ -76,15 +76,16 @@ async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file:
         fleet.progress.update(|reading| reading.done += bytes);
         for row in rows? {
             let key: Option<&str> = row.get(0);
-            let unplaced = (row.get(1) && table.owner(topology, Side::To, None).is_none()).then_some(Side::To);
-            match (table.owner(topology, Side::From, key.map(str::as_bytes)), unplaced) {
+            let unplaced =
+                (row.get(1) && table.owner_from(topology, Side::To, None, shard.id).is_none()).then_some(Side::To);
+            match (table.owner_from(topology, Side::From, key.map(str::as_bytes), shard.id), unplaced) {
                 (Some(owner), None) if owner == shard.id => continue,
                 (Some(owner), None) if table.routing().is_empty() => {
                     survey.findings.problem(format!("{place} has rows, and its home is {}", fleet.name(owner)), "Move or delete those rows, or give the table a shard key.");
                 }
                 (Some(owner), None) => survey.findings.problem(
                     format!("{place} has rows with {}, which `[from]` puts on {}", table.key_label(Side::From, key), fleet.name(owner)),
-                    "Make `[from]` describe the sharding in use: its scheme, hash and order of shards. If it does, move or delete those rows.",
+                    "Make `[from]` describe the sharding in use: its scheme, hash, pins and order of shards. If it does, move or delete those rows.",
                 ),
                 (_, side) => survey.findings.problem(
                     format!("{place} has rows with {}", table.key_label(side.unwrap_or(Side::From), None)),

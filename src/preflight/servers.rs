@@ -1,13 +1,12 @@
-//! Servers, roles and earlier moves. A rollback streams from every shard, so each must be fit to.
+//! Servers and roles. A rollback streams from every shard, so each must be fit to.
 
+use super::earlier::Earlier;
 use super::{Shard, Survey};
 use crate::error::Result;
 use crate::fleet::each;
 use crate::pg::{Access, Session, programs, sql};
-use crate::placement::Side;
 use crate::schema::dump;
 use serde::Deserialize;
-use serde_json::Value;
 use std::collections::BTreeSet;
 
 #[derive(Deserialize)]
@@ -37,22 +36,11 @@ pub struct Server {
     pub earlier: Option<Earlier>,
 }
 
-/// What the last move to use a shard left there.
-#[derive(Deserialize)]
-pub struct Earlier {
-    pub epoch: i64,
-    move_name: String,
-    name: String,
-    active: bool,
-    map: Value,
-}
-
 impl Server {
     pub async fn read(session: &Session) -> Result<Self> {
         let mut server: Self = session.json(include_str!("server.sql")).await?;
         if server.has_moved {
-            let row = "SELECT to_jsonb(s) || jsonb_build_object('epoch', coalesce(epoch, 0)) FROM reshard.shard s";
-            server.earlier = Some(session.json(row).await?);
+            server.earlier = Some(Earlier::read(session).await?);
         }
         Ok(server)
     }
@@ -77,7 +65,6 @@ pub async fn check(survey: &Survey<'_>) -> Result<()> {
     );
     for shard in &survey.shards {
         settings(survey, shard);
-        earlier_move(survey, shard);
     }
     tokio::try_join!(each(&survey.shards, |shard| privileges(survey, shard)), schema_can_be_created(survey))?;
     Ok(())
@@ -146,28 +133,6 @@ fn settings(survey: &Survey, shard: &Shard) {
             free >= needed as i64,
             format!("has {free} of {setting} free, and the move needs {needed}"),
             &format!("Raise {setting}, and restart the server."),
-        );
-    }
-}
-
-fn earlier_move(survey: &Survey, shard: &Shard) {
-    let Some(earlier) = &shard.server.earlier else { return };
-    let (name, topology) = (survey.name(shard), survey.fleet.topology());
-    let published = &earlier.map[earlier.map["writes"].as_str().unwrap_or_default()];
-    if earlier.active {
-        survey.findings.problem(
-            format!("shard {name} is in use by the move {}", earlier.move_name),
-            "Complete or abort that move first.",
-        );
-    } else if topology.serves(Side::From, shard.id)
-        && (earlier.name != name || *published != serde_json::json!(topology.placement(Side::From).spec()))
-    {
-        survey.findings.problem(
-            format!(
-                "`[from]` contradicts the map that the move {} left on shard {name}, which it called {}: {published}",
-                earlier.move_name, earlier.name
-            ),
-            "Make `[from]` that placement.",
         );
     }
 }

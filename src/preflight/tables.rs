@@ -204,7 +204,7 @@ fn shard_key<'a>(survey: &Survey, relation: &'a Relation, side: Side, names: &[S
             refuse(
                 name,
                 format!("has the type {}, which is not supported", column.declared),
-                "Use an integer, uuid, text or varchar column.",
+                "Use an integer, uuid, text or varchar column, or a date or timestamp under `range`.",
             );
             return None;
         };
@@ -215,18 +215,21 @@ fn shard_key<'a>(survey: &Survey, relation: &'a Relation, side: Side, names: &[S
                 "Use a deterministic collation.",
             );
         }
-        if let Some(objection) =
-            survey.fleet.topology().placement(side).objection(if names.len() == 1 { key_type } else { KeyType::Text })
-        {
+        if key_type == KeyType::Timestamp && names.len() > 1 {
             refuse(
-                &sql::list(names),
-                format!("does not suit `[{side}]`: {objection}"),
-                "Change the placement or the key.",
+                name,
+                "is a date or timestamp, which cannot be part of a compound key".into(),
+                "Shard by one column.",
             );
         }
         Some(column)
     };
-    names.iter().map(part).collect()
+    let columns: Vec<_> = names.iter().map(part).collect::<Option<_>>()?;
+    let key_type = if let [only] = columns[..] { KeyType::of(&only.base)? } else { KeyType::Text };
+    if let Some(objection) = survey.objections[side as usize].get(&key_type) {
+        refuse(&sql::list(names), format!("does not suit `[{side}]`: {objection}"), "Change the placement or the key.");
+    }
+    Some(columns)
 }
 
 /// What must hold on each shard that has the table.

@@ -3,11 +3,14 @@
 //! The gate is one number, so that a guard reads it at once: the epoch times 8, plus 4 if `[to]`
 //! owns writes, plus a [`Mode`].
 
+use super::guard;
 use crate::fleet::Move;
 use crate::pg::sql;
-use crate::placement::Side;
+use crate::placement::{ShardId, Side};
+use crate::plan::{KeyTypes, Location, Map};
 use crate::state::State;
 use serde_json::json;
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -24,21 +27,45 @@ pub fn set(state: &State, mode: Mode) -> String {
     format!("SELECT setval('reshard.gate', {})", state.epoch * 8 + side + mode as i64)
 }
 
-/// The statements that make a shard's map and gate agree with the state.
+/// What `reshard.map` gives once a state is published, but for the lease.
+pub fn map(mv: &Move, state: &State) -> Map {
+    let topology = mv.topology();
+    let [from, to] = Side::BOTH.map(|side| topology.placement(side).spec().clone());
+    let [from_types, to_types] = Side::BOTH.map(|side| mv.layout.key_types(topology, side));
+    Map {
+        version: Map::VERSION,
+        name: mv.plan.name.clone(),
+        move_id: mv.id.clone(),
+        from,
+        to,
+        tables: mv.plan.tables.clone(),
+        key_types: KeyTypes { from: from_types, to: to_types },
+        shards: locations(mv),
+        writes: state.writes(),
+        reads: state.reads(),
+        reads_until: None,
+    }
+}
+
+fn locations(mv: &Move) -> BTreeMap<String, Location> {
+    mv.topology().all().map(|shard| (mv.name(shard).to_owned(), mv.endpoint(shard).location())).collect()
+}
+
+/// The statements that give a shard the move's functions and its whole map, which may be megabytes.
+pub fn announce(mv: &Move, shard: ShardId, state: &State) -> String {
+    let (id, map) = (sql::literal(&mv.id), sql::literal(&json!(map(mv, state)).to_string()));
+    let functions = guard::functions(mv, &mv.layout, shard, None);
+    format!("UPDATE reshard.shard SET map_move_id = {id}, map = {map}; {functions}; {}", publish(mv, state))
+}
+
+/// The statements that make a shard's gate, and the part of its map that changes, agree with the state.
 pub fn publish(mv: &Move, state: &State) -> String {
-    let spec = |side| mv.topology().placement(side).spec();
-    let map = json!({
-        "version": 1,
-        "move": mv.plan.name,
-        "from": spec(Side::From),
-        "to": spec(Side::To),
-        "reads": state.reads(),
-        "writes": state.writes(),
-    });
-    let (epoch, map) = (state.epoch, sql::literal(&map.to_string()));
-    format!(
-        "WITH new AS (UPDATE reshard.shard SET epoch = {epoch}, map = {map} WHERE epoch IS DISTINCT FROM {epoch} RETURNING 1)
-         SELECT pg_notify('reshard', '{epoch}') FROM new; {}",
-        set(state, Mode::Open)
-    )
+    let values = [
+        ("epoch", state.epoch.to_string()),
+        ("reads", state.reads().to_string()),
+        ("writes", state.writes().to_string()),
+        ("locations", sql::literal(&json!(locations(mv)).to_string())),
+        ("open", set(state, Mode::Open)),
+    ];
+    sql::fill(include_str!("gate.sql"), &values.each_ref().map(|(name, value)| (*name, value.as_str())))
 }

@@ -3,6 +3,7 @@
 use super::guard::{self, Duty};
 use crate::error::Result;
 use crate::fleet::Move;
+use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 use tokio_postgres::error::SqlState;
 
@@ -10,6 +11,8 @@ use tokio_postgres::error::SqlState;
 pub async fn settle(mv: &Move, shard: ShardId, side: Side) -> Result<()> {
     mv.run(shard, &guard::functions(mv, &mv.layout, shard, Some(side))).await?;
     guard::set_triggers(mv, shard, Duty::Settled(side)).await?;
+    let departed = serde_json::to_string(&guard::departed(mv.topology(), &mv.layout, shard, side))?;
+    mv.run(shard, &format!("UPDATE reshard.shard SET departed = {}", sql::literal(&departed))).await?;
     free(mv, shard).await
 }
 

@@ -1,6 +1,6 @@
 -- Undoes fleet/shard.sql and the guard's functions. The schema stays if it is also a control database's.
-DROP VIEW reshard.map;
-DROP SEQUENCE reshard.gate;
+DROP VIEW reshard.map, reshard.sides;
+DROP SEQUENCE reshard.gate, reshard.lease;
 DROP TABLE reshard.shard, reshard.flow, reshard.unsettled, reshard.known, reshard.copied, reshard.dirty,
     reshard.pending, reshard.created, reshard.widened;
 DO $$

@@ -130,11 +130,7 @@ fn gaps(row: &[u8]) -> Option<Vec<u8>> {
 
 /// There are no arrays of arrays, so in binary each value of an array column goes inside a row of one field.
 fn wrapper(column: &Column) -> Option<String> {
-    let digest: String = column.base.ends_with("[]").then(|| Sha256::digest(&column.base))?[..8]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    Some(format!("pg_temp.reshard_{digest}"))
+    column.base.ends_with("[]").then(|| format!("pg_temp.reshard_{}", hex::encode(&Sha256::digest(&column.base)[..8])))
 }
 
 /// The statements that create the types of [`wrapper`].

@@ -133,6 +133,8 @@ impl Scan {
                         Standing::Copy(owner)
                     }
                     Some((owner, other)) if owner == view.shard || other == view.shard => continue,
+                    None if topology.is_directory() && view.originals => Standing::Stays,
+                    None if topology.is_directory() => continue,
                     // A shard that is read twice must not report such a row twice.
                     _ if !view.originals && topology.serves(side, view.shard) => continue,
                     _ => Standing::Misplaced,

@@ -34,34 +34,47 @@ fn the_examples_parse() {
 
 #[test]
 fn errors_point_at_their_line_and_hide_passwords() {
-    for (old, new, kind, line, phrase) in [
-        ("max_pause", "max_puase", Kind::Usage, 15, "`max_puase`; did you mean `max_pause`?"),
-        ("\"p\"", "\"p q\"", Kind::Usage, 1, "letters, digits"),
-        ("= \"p", "=\u{a0}\"p", Kind::Usage, 1, "U+00A0"),
-        ("\"p\"", "\u{201c}p\u{201d}", Kind::Usage, 1, "U+201C"),
-        ("\"tenant_id\"", "{ refrence = true }", Kind::Usage, 6, "did you mean `reference`?"),
-        ("\"tenant_id\"", "{ home = 'b' }", Kind::Usage, 6, "`b` is not a shard of `[from]`"),
-        ("\"500ms\"", "\"500\"", Kind::Usage, 15, "expected a duration"),
-        ("100MB/s", "fast", Kind::Usage, 13, "expected a rate"),
-        ("[\"a\", \"b\"]", "[\"a\", \"c\"]", Kind::Usage, 11, "`c` is not in `[shards]`"),
-        ("[\"a\", \"b\"]", "[\"a\", \"b\", \"a\"]", Kind::Usage, 11, "twice"),
-        ("scheme = \"ring\"", "", Kind::Usage, 11, "need a `scheme`"),
-        ("\"ring\"", "\"rign\"", Kind::Usage, 10, "`rign`; did you mean `ring`?"),
-        ("\"ring\"", "\"ring\"\nvnodes = 4000000000", Kind::Usage, 9, "at most"),
-        ("\"ring\"", "\"range\"\nsplits = [1, 2]", Kind::Usage, 11, "2 splits need 3 shards"),
-        ("\"ring\"\nshards = [", "\"range\"\nsplits = [2, 1]\nshards = ['b', ", Kind::Usage, 11, "greater than"),
-        ("\"ring\"", "\"ring\"\nsplits = [1]", Kind::Usage, 11, "belongs to the scheme `range`"),
-        ("[\"a\", \"b\"]", "[\"a\"]", Kind::Usage, 9, "nothing would move"),
-        ("\"*\"", "'Order Items'", Kind::Usage, 6, "as in SQL"),
-        ("/db\"", "/db", Kind::Usage, 3, "string"),
-        ("host=two", "host=${MISSING}", Kind::Usage, 4, "MISSING is not set"),
-        ("\"ring\"", "\"jump\"", Kind::Refused, 10, "`jump` is not supported yet"),
-        ("\"ring\"", "\"modulo\"", Kind::Refused, 9, "the hash `postgres`"),
-        ("\"ring\"", "\"ring\"\npins = { a = [1] }", Kind::Refused, 11, "`pins` is not supported yet"),
-        ("[throttle]", "[hooks]\npause = 'x'\n[throttle]", Kind::Refused, 13, "`[hooks]` is not supported yet"),
+    for (old, new, line, phrase) in [
+        ("max_pause", "max_puase", 15, "`max_puase`; did you mean `max_pause`?"),
+        ("\"p\"", "\"p q\"", 1, "letters, digits"),
+        ("= \"p", "=\u{a0}\"p", 1, "U+00A0"),
+        ("\"p\"", "\u{201c}p\u{201d}", 1, "U+201C"),
+        ("\"tenant_id\"", "{ refrence = true }", 6, "did you mean `reference`?"),
+        ("\"tenant_id\"", "{ home = 'b' }", 6, "`b` is not a shard of `[from]`"),
+        ("\"500ms\"", "\"500\"", 15, "expected a duration"),
+        ("100MB/s", "fast", 13, "expected a rate"),
+        ("[\"a\", \"b\"]", "[\"a\", \"c\"]", 11, "`c` is not in `[shards]`"),
+        ("[\"a\", \"b\"]", "[\"a\", \"b\", \"a\"]", 11, "twice"),
+        ("scheme = \"ring\"", "", 11, "need a `scheme`"),
+        ("\"ring\"", "\"rign\"", 10, "`rign`; did you mean `ring`?"),
+        ("\"ring\"", "\"ring\"\nvnodes = 4000000000", 9, "at most"),
+        ("\"ring\"", "\"range\"\nsplits = [1, 2]", 11, "2 splits need 3 shards"),
+        ("\"ring\"\nshards = [", "\"range\"\nsplits = [2, 1]\nshards = ['b', ", 11, "greater than"),
+        ("\"ring\"", "\"ring\"\nsplits = [1]", 11, "belongs to the scheme `range`"),
+        ("[\"a\", \"b\"]", "[\"a\"]", 9, "nothing would move"),
+        ("\"*\"", "'Order Items'", 6, "as in SQL"),
+        ("/db\"", "/db", 3, "string"),
+        ("host=two", "host=${MISSING}", 4, "MISSING is not set"),
+        ("\"ring\"", "\"rendezvous\"\nhash = 'identity'", 11, "`identity` cannot"),
+        ("\"ring\"", "\"ring\"\npins = { a = [1], b = ['1'] }", 11, "pinned to both `a` and `b`"),
+        ("\"ring\"", "\"ring\"\npins = { a = [1.5] }", 11, "expected a key"),
+        ("\"ring\"", "\"ring\"\npins = { c = [1] }", 11, "`c` is not in `[shards]`"),
+        ("\"ring\"", "\"directory\"", 9, "needs `pins`"),
+        ("\"ring\"", "\"slots\"\ncount = 70000", 11, "at most 65536"),
+        ("\"ring\"", "\"slots\"\ncount = 9\nslots = { a = ['0-4'], b = ['6-8'] }", 12, "holds slot 5"),
+        ("\"ring\"", "\"slots\"\ncount = 9\nslots = { a = ['0-5'], b = ['5-8'] }", 12, "slot 5 is given"),
+        ("\"ring\"", "\"slots\"\ncount = 9\nslots = { a = ['0-9'] }", 12, "a slot below 9"),
+        ("\"ring\"", "\"range\"\nsplits = [10:00:00]", 11, "a date or a timestamp"),
+        (
+            "shards = [\"a\"]\n[to]\nscheme = \"ring\"",
+            "pins.a = [1]\n[to]\nscheme = 'directory'\npins.b = [1, 2]",
+            11,
+            "`[from]` must pin this key too",
+        ),
+        ("[throttle]", "[hooks]\npause = 'x'\n[throttle]", 13, "needs a `resume`"),
     ] {
         let error = parse(&PLAN.replacen(old, new, 1)).err().expect(new);
-        assert_eq!(error.kind, kind, "{error}");
+        assert_eq!(error.kind, Kind::Usage, "{error}");
         assert!(error.message.contains(&format!("plan.toml:{line}:")) && error.message.contains(phrase), "{error}");
         assert!(!error.message.contains("hunter2"), "{error}");
     }

@@ -1,10 +1,9 @@
-//! The guard: triggers that let a shard take only the writes that it owns.
+//! Which triggers each table of a shard has, and putting them there.
 
 use crate::catalog::{Catalog, Column, Layout, Relation, RelationKind, Route, Table};
 use crate::error::Result;
-use crate::fleet::{Fleet, GATE_LOCK, LOCK_CLASS, Move};
-use crate::pg::copy::Format;
-use crate::pg::{VALUE_SETTINGS, sql};
+use crate::fleet::{Fleet, Move};
+use crate::pg::sql;
 use crate::placement::{KeyType, ShardId, Side};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,51 +20,6 @@ pub enum Duty<'a> {
     None,
 }
 
-/// Creates or replaces the functions. With `settled`, that side stands for both.
-pub fn functions(fleet: &Fleet, layout: &Layout, shard: ShardId, settled: Option<Side>) -> String {
-    let topology = fleet.topology();
-    let [from, to] = Side::BOTH.map(|side| settled.unwrap_or(side));
-    let owner = |side| topology.placement(side).owner_sql(&format!("{side}_key"));
-    // Without a key, the most that can be said is whether this shard is in service, and who is.
-    let stand_in = |side| if topology.serves(side, shard) { shard } else { topology.leader(side) }.0.to_string();
-    let leads = Side::BOTH.into_iter().filter(|&side| settled.is_none() && topology.leader(side) == shard);
-    let row = if layout.stream_format() == Format::Binary {
-        "record_send(new_row)"
-    } else {
-        "convert_to(new_row::text, 'UTF8')"
-    };
-    let name = sql::literal(topology.name(shard));
-    let mut text = sql::fill(
-        concat!(include_str!("guard.sql"), include_str!("guard_key.sql")),
-        &[
-            ("me", &shard.0.to_string()),
-            ("name", &name),
-            ("names", &format!("ARRAY[{}]", sql::list(topology.names().iter().map(|name| sql::literal(name))))),
-            ("move", &sql::literal(&fleet.plan.name)),
-            ("gate_lock", &format!("{LOCK_CLASS}, {GATE_LOCK}")),
-            ("from_owner", &owner(from)),
-            ("to_owner", &owner(to)),
-            ("from_stand_in", &stand_in(from)),
-            ("to_stand_in", &stand_in(to)),
-            ("leads", &format!("'{{{}}}'::text[]", sql::list(leads.map(|side| side.to_string())))),
-            ("value_settings", &sql::join(VALUE_SETTINGS.map(|(name, value)| format!("SET {name} = '{value}'")), " ")),
-            ("row", row),
-        ],
-    );
-    let types = KeyType::ALL.map(KeyType::sql);
-    let single = types.iter().map(|key| (format!("key {key}"), "key::text, key::text"));
-    let pairs = types.iter().flat_map(|from| {
-        types.iter().map(move |to| (format!("from_key {from}, to_key {to}"), "from_key::text, to_key::text"))
-    });
-    for (parameters, keys) in single.chain(pairs.filter(|_| fleet.plan.tables.changes_a_key())) {
-        text += &sql::fill(
-            include_str!("guard_public.sql"),
-            &[("parameters", &parameters), ("keys", keys), ("name", &name)],
-        );
-    }
-    text
-}
-
 pub struct Trigger {
     name: &'static str,
     /// All but the argument of its function, which is a digest of this, so that it can be told from another.
@@ -78,7 +32,7 @@ impl Trigger {
     }
 
     fn digest(&self) -> String {
-        Sha256::digest(&self.definition)[..6].iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&Sha256::digest(&self.definition)[..6])
     }
 
     pub fn create(&self, table: &str) -> String {
@@ -163,16 +117,17 @@ fn row_triggers(fleet: &Fleet, shard: ShardId, table: &Table, duty: Duty) -> Vec
         }
         Route::Keyed { .. } => {
             let guard = |rows: &[&str]| {
-                let mut condition = format!(
-                    "reshard.guard({})",
-                    sql::list(rows.iter().flat_map(|row| sides.map(|side| table.key_text(side, row))))
-                );
+                let old_and_new = |side| sql::list([rows[0], rows[rows.len() - 1]].map(|row| table.key_sql(side, row)));
+                let mut keys = sides.map(old_and_new).to_vec();
+                keys.dedup();
+                let mut condition = format!("reshard.guard({})", sql::list(keys));
                 let generated = table.routing().iter().any(|column| column.generated);
                 if relation.is_some_and(|relation| !relation.logs_shard_keys(table)) && (rows != ["NEW"] || generated) {
-                    condition += &format!(
-                        " OR reshard.note(ROW({})::text)",
-                        sql::list(rows.iter().map(|row| routing(table, row)))
-                    );
+                    let keys = format!("ROW({})", sql::list(rows.iter().map(|row| routing(table, row))));
+                    condition += &match Side::BOTH.map(|side| table.key_type(side)).contains(&KeyType::Timestamp) {
+                        true => format!(" OR reshard.note(reshard.iso({keys}))"),
+                        false => format!(" OR reshard.note({keys}::text)"),
+                    };
                 }
                 condition
             };
@@ -224,13 +179,19 @@ pub async fn add_triggers(mv: &Move, shard: ShardId, tables: Vec<Arc<Table>>, ca
             .filter(|relation| relation.kind == RelationKind::Leaf && relation.ancestors == table.ancestors);
         here.is_some_and(|relation| table.routing().iter().all(|column| relation.column(&column.name).is_some()))
     });
-    if layout.tables.is_empty() { Ok(()) } else { reconcile(mv, shard, &layout, Duty::Moving(catalog), false).await }
+    if layout.tables.is_empty() {
+        return Ok(());
+    }
+    // Their keys may be of a type that has no functions yet.
+    let all = Layout { tables: [&*mv.layout.tables, &layout.tables].concat(), ..mv.layout.clone() };
+    mv.run(shard, &super::functions(mv, &all, shard, None)).await?;
+    reconcile(mv, shard, &layout, Duty::Moving(catalog), false).await
 }
 
 async fn reconcile(mv: &Move, shard: ShardId, layout: &Layout, duty: Duty<'_>, everywhere: bool) -> Result<()> {
     let wanted = triggers(mv, layout, shard, duty);
     let mut present: BTreeMap<String, BTreeMap<String, String>> = BTreeMap::new();
-    for row in mv.session(shard).query(include_str!("guard_triggers.sql"), &[]).await? {
+    for row in mv.session(shard).query(include_str!("triggers.sql"), &[]).await? {
         present.entry(sql::qualified(row.get(0), row.get(1))).or_default().insert(row.get(2), row.get(3));
     }
     for table in wanted.keys().chain(present.keys().filter(|_| everywhere)).collect::<BTreeSet<_>>() {

@@ -26,6 +26,29 @@ BEGIN
     RAISE 'writes are being switched; try again' USING ERRCODE = '40001';
 END $$;
 
+-- Like admit, for a row that may not move at all. A directory has no owner for the keys that it leaves here.
+CREATE OR REPLACE FUNCTION reshard.admit_row(from_owner int, to_owner int) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (coalesce(from_owner, {{unlisted}}) = {{me}} AND coalesce(to_owner, {{unlisted}}) = {{me}}) IS NOT TRUE
+       AND reshard.admit(from_owner, to_owner);
+END $$;
+
+-- For a row's old and new keys under [from], and then under [to].
+CREATE OR REPLACE FUNCTION reshard.guard(old_from anyelement, new_from anyelement, old_to anycompatible, new_to anycompatible)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on'
+       AND (reshard.admit_row(reshard.{{from}}_owner(old_{{from}}), reshard.{{to}}_owner(old_{{to}}))
+            OR (old_from IS DISTINCT FROM new_from OR old_to IS DISTINCT FROM new_to)
+               AND reshard.admit_row(reshard.{{from}}_owner(new_{{from}}), reshard.{{to}}_owner(new_{{to}})));
+END $$;
+
+CREATE OR REPLACE FUNCTION reshard.guard_home(from_home text, to_home text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN current_setting('reshard.driver', true) IS DISTINCT FROM 'on' AND (from_home <> {{name}} OR to_home <> {{name}})
+       AND reshard.admit(array_position({{names}}, from_home) - 1, array_position({{names}}, to_home) - 1);
+END $$;
+
 -- The row guards do their work in their WHEN clauses, which run as each row is written, before any
 -- foreign key is checked, and queue nothing. They give false or raise, so this never runs.
 CREATE OR REPLACE FUNCTION reshard.unreachable() RETURNS trigger LANGUAGE plpgsql AS $$
@@ -33,9 +56,13 @@ BEGIN
     RAISE 'the guard of % gave no verdict', TG_TABLE_NAME;
 END $$;
 
--- On a shard that only one placement names, a statement counts even if it matches no row.
+-- On a shard that only one placement names, a statement counts even if it matches no row. One that
+-- changed a row has the lock already, and one that changed none does not need it.
 CREATE OR REPLACE FUNCTION reshard.guard_statement() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    IF pg_sequence_last_value('reshard.gate') & 7 = {{serving_gate}} THEN
+        RETURN NULL;
+    END IF;
     IF current_setting('reshard.driver', true) IS DISTINCT FROM 'on' THEN
         PERFORM reshard.admit({{from_stand_in}}, {{to_stand_in}});
     END IF;
@@ -77,6 +104,12 @@ BEGIN
         AND pg_logical_emit_message(true, 'reshard', convert_to('keys ' || keys, 'UTF8')) IS NULL;
 END $$;
 
+-- A row as text, whatever the session's settings for dates.
+CREATE OR REPLACE FUNCTION reshard.iso(keys record) RETURNS text LANGUAGE plpgsql SET DateStyle = ISO SET TimeZone = UTC AS $$
+BEGIN
+    RETURN keys::text;
+END $$;
+
 -- Logs the whole of a row whose shard key has just changed, with large values that the change
 -- record leaves out.
 CREATE OR REPLACE FUNCTION reshard.carry(new_row anyelement) RETURNS boolean LANGUAGE plpgsql
@@ -90,3 +123,16 @@ BEGIN
     RETURN false;
 END $$;
 
+-- The epoch and the side that owns writes, as the caller's snapshot has them, and so as its rows do.
+CREATE OR REPLACE FUNCTION reshard.seen(OUT epoch bigint, OUT writes text) LANGUAGE plpgsql STABLE PARALLEL SAFE AS $$
+BEGIN
+    SELECT s.epoch, s.writes INTO epoch, writes FROM reshard.sides s;
+    IF coalesce(epoch, 0) = {{earlier_epoch}} THEN
+        writes := 'from';
+    ELSIF coalesce(epoch, 0) < {{earlier_epoch}} THEN
+        RAISE 'this snapshot is older than the last move; try again' USING ERRCODE = '40001';
+    END IF;
+END $$;
+
+GRANT EXECUTE ON FUNCTION reshard.admit, reshard.admit_row, reshard.guard(anyelement, anyelement, anycompatible, anycompatible),
+    reshard.guard_home, reshard.note, reshard.iso, reshard.carry, reshard.seen TO PUBLIC;

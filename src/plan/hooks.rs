@@ -1,0 +1,52 @@
+//! The `[hooks]` section.
+
+use super::{Fault, Text, settings};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use std::time::Duration;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Section {
+    pause: Option<Text>,
+    switch: Option<Text>,
+    resume: Option<Text>,
+    timeout: Option<Text>,
+}
+
+/// Shell commands, as they were written.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hooks {
+    pub pause: Option<String>,
+    pub switch: Option<String>,
+    pub resume: Option<String>,
+    /// For one run of one hook.
+    pub timeout: Duration,
+}
+
+impl Hooks {
+    pub(super) fn read(section: &Section) -> Result<Self, Fault> {
+        if let (Some(pause), None) = (&section.pause, &section.resume) {
+            return Err(Fault::at(pause, "`pause` needs a `resume`, or nothing would end the pause"));
+        }
+        let command = |hook: &Option<Text>| match hook {
+            Some(hook) if hook.get_ref().trim().is_empty() || hook.get_ref().contains('\0') => {
+                Err(Fault::at(hook, "expected a shell command"))
+            }
+            // A command of several lines means the same however the file ends them.
+            _ => Ok(hook.as_ref().map(|hook| hook.get_ref().replace("\r\n", "\n"))),
+        };
+        Ok(Self {
+            pause: command(&section.pause)?,
+            switch: command(&section.switch)?,
+            resume: command(&section.resume)?,
+            timeout: settings::duration(&section.timeout, Duration::from_secs(10))?,
+        })
+    }
+
+    /// Tells whether two plans have the same commands, without giving away a secret in one.
+    pub fn digest(&self) -> u32 {
+        let digest = Sha256::digest(serde_json::json!([self.pause, self.switch, self.resume]).to_string());
+        u32::from_be_bytes(digest.as_chunks().0[0])
+    }
+}
