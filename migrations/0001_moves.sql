@@ -6,6 +6,7 @@ CREATE TABLE reshard.move (
     state          jsonb NOT NULL,
     term           bigint NOT NULL DEFAULT 0,
     progress       jsonb NOT NULL DEFAULT '{}',
+    steering       jsonb NOT NULL DEFAULT '{}',  -- what `pause` and `throttle` have set
     blocked_reason text,            -- the last error, until a step succeeds
     needs_person   boolean NOT NULL DEFAULT false,
     started_at     timestamptz NOT NULL DEFAULT now(),

@@ -21,22 +21,39 @@ pub enum Kind {
     Blocked = 5,
 }
 
+/// What tells some failures from others when it comes to trying again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    /// A server was out of reach, restarted or ended the session, or another driver came between.
+    Connection,
+    /// Bulk work was held back for so long that it let go of its snapshot.
+    Throttled,
+    Other,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
     pub kind: Kind,
+    pub cause: Cause,
     pub message: String,
-    sqlstate: Option<String>,
+    pub(crate) sqlstate: Option<String>,
     /// What `--json` prints beside the message: the findings, or the rows that differ.
     pub report: Option<serde_json::Value>,
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), sqlstate: None, report: None }
+        Self { kind, cause: Cause::Other, message: message.into(), sqlstate: None, report: None }
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
         Self::new(Kind::Failed, message)
+    }
+
+    /// A failure with [`Cause::Connection`].
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { cause: Cause::Connection, ..Self::failed(message) }
     }
 
     pub fn usage(message: impl Into<String>) -> Self {
@@ -59,14 +76,28 @@ impl Error {
     /// An error that a server sent. Bad data, broken constraints, missing objects and missing
     /// privileges do not go away by themselves; all else may.
     pub fn server(sqlstate: &str, message: &str, detail: Option<&str>) -> Self {
-        let lasting = ["0A", "22", "23", "42"].iter().any(|class| sqlstate.starts_with(class));
+        let among = |classes: &[&str]| classes.iter().any(|class| sqlstate.starts_with(class));
+        let lasting = among(&["0A", "22", "23", "28", "3D", "42"]);
+        // A standby that is not promoted yet is read-only, and a slot is in use until its last reader is gone.
+        let passing = among(&["08", "25006", "25P03", "53300", "55006", "57P", "RS002"]) && sqlstate != "08P01";
         // Other details may quote a whole row; these name only a key or an object.
         let detail = detail.filter(|_| ["23503", "23505", "23P01", "2BP01"].contains(&sqlstate));
         Self {
             kind: if lasting { Kind::Blocked } else { Kind::Failed },
+            cause: if passing { Cause::Connection } else { Cause::Other },
             message: detail.map_or(message.to_owned(), |detail| format!("{message}: {detail}")),
             sqlstate: Some(sqlstate.to_owned()),
             report: None,
+        }
+    }
+
+    pub fn of_client(error: &tokio_postgres::Error) -> Self {
+        match (error.as_db_error(), std::error::Error::source(error)) {
+            (Some(db), _) => Self::server(db.code().code(), db.message(), db.detail()),
+            (None, Some(cause)) if cause.is::<std::io::Error>() => Self::passing(format!("{error}: {cause}")),
+            (None, Some(cause)) => Self::failed(format!("{error}: {cause}")),
+            (None, None) if error.is_closed() => Self::passing(error.to_string()),
+            (None, None) => Self::failed(error.to_string()),
         }
     }
 
@@ -79,6 +110,11 @@ impl Error {
         [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN, SqlState::UNDEFINED_OBJECT]
             .iter()
             .any(|state| self.is(state))
+    }
+
+    /// Another driver has taken over.
+    pub fn is_deposed(&self) -> bool {
+        self.sqlstate.as_deref() == Some("RS002")
     }
 
     /// A lock was not to be had in time.
@@ -102,11 +138,7 @@ impl std::error::Error for Error {}
 
 impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
-        match (error.as_db_error(), std::error::Error::source(&error)) {
-            (Some(db), _) => Self::server(db.code().code(), db.message(), db.detail()),
-            (None, Some(cause)) => Self::failed(format!("{error}: {cause}")),
-            (None, None) => Self::failed(error.to_string()),
-        }
+        Self::of_client(&error)
     }
 }
 
@@ -114,6 +146,7 @@ impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         let error = match error.as_database_error() {
             Some(db) => Self::server(&db.code().unwrap_or_default(), db.message(), None),
+            None if matches!(error, sqlx::Error::Io(_)) => Self::passing(error.to_string()),
             None => Self::failed(error.to_string()),
         };
         Self { message: format!("control database: {error}"), ..error }
@@ -122,7 +155,12 @@ impl From<sqlx::Error> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self::failed(error.to_string())
+        // Such as a certificate that is not trusted.
+        if error.kind() == std::io::ErrorKind::InvalidData {
+            Self::failed(error.to_string())
+        } else {
+            Self::passing(error.to_string())
+        }
     }
 }
 

@@ -15,7 +15,10 @@ pub mod copy;
 pub mod schema;
 pub mod stream;
 
+pub mod router;
 pub mod state;
+
+pub use router::Router;
 
 pub mod fleet;
 
@@ -28,3 +31,4 @@ pub mod plan;
 pub mod placement;
 
 pub mod error;
+pub mod failpoint;

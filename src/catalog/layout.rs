@@ -103,6 +103,15 @@ impl Layout {
         KeyType::ALL.into_iter().filter(counts).collect()
     }
 
+    /// The tables that `source` sends to `target` while `side` owns writes.
+    pub fn flowing(&self, topology: &Topology, side: Side, source: ShardId, target: ShardId) -> Vec<&Table> {
+        self.tables
+            .iter()
+            .map(AsRef::as_ref)
+            .filter(|table: &&Table| table.flows(topology, side, source, target))
+            .collect()
+    }
+
     /// A stream has one format for all its tables.
     pub fn stream_format(&self) -> Format {
         if self.tables.iter().all(|table| table.format() == Format::Binary) { Format::Binary } else { Format::Text }
@@ -234,6 +243,10 @@ impl Table {
     /// Likewise, given its [`Self::key_text`].
     pub fn key_label(&self, side: Side, key_text: Option<&str>) -> String {
         format!("({})=({})", sql::list(self.key_columns(side).map(|column| &column.name)), shown(key_text))
+    }
+
+    pub fn flows(&self, topology: &Topology, side: Side, source: ShardId, target: ShardId) -> bool {
+        self.targets(topology, side, source).contains(&target)
     }
 
     /// The shards that `source` sends this table's rows to while `side` owns writes.

@@ -83,7 +83,7 @@ pub enum Command {
     Complete {
         #[command(flatten)]
         plan: PlanFile,
-        /// Do not delete the leftover rows
+        /// Leave the leftover rows for a later `complete` to delete
         #[arg(long)]
         keep_rows: bool,
         /// Do not verify first: for when the reverse stream cannot run
@@ -91,7 +91,26 @@ pub enum Command {
         force: bool,
     },
     /// While [from] owns writes: remove the copies and all that the move installed
-    Abort(PlanFile),
+    Abort {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Go on without shards that do not answer, even if one holds the move's state
+        #[arg(long)]
+        force: bool,
+    },
+    /// After `complete`: remove the guards and the schema reshard
+    Uninstall(PlanFile),
+    /// Stop copying, verifying and cleanup until `resume`; the stream goes on
+    Pause(PlanFile),
+    /// End a pause
+    Resume(PlanFile),
+    /// Change the rates of a move under way
+    Throttle {
+        #[command(flatten)]
+        plan: PlanFile,
+        #[command(flatten)]
+        limits: super::steer::Limits,
+    },
 }
 
 #[derive(Subcommand)]
@@ -99,5 +118,11 @@ pub enum Switch {
     /// Send reads to [to], which trails writes by the lag
     Reads(PlanFile),
     /// Pause the writers of moving keys for a moment, and make [to] their owner
-    Writes(PlanFile),
+    Writes {
+        #[command(flatten)]
+        plan: PlanFile,
+        /// Go as far as the point of no return, undo it, and report the pause
+        #[arg(long)]
+        rehearse: bool,
+    },
 }

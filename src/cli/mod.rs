@@ -1,22 +1,24 @@
 //! Arguments in; reports, progress and exit codes out.
 
 mod args;
+mod confirm;
 mod inspect;
 mod progress;
 mod report;
 mod route;
 mod status;
+mod steer;
 
-use crate::driver;
+use crate::driver::{self, watchdog};
 use crate::error::{Context, Error, Result};
 use crate::fleet::Fleet;
 use crate::plan::{MAX_PLAN_BYTES, Plan};
-use crate::state::{Phase, Store, Wish};
+use crate::state::{Phase, Wish};
 use args::{Cli, Command, PlanFile, Switch};
 use clap::Parser;
 use indicatif::ProgressBar;
 use report::Output;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, Read, Write};
 use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -54,21 +56,35 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     let (plan, wish) = match cli.command {
         Command::Demo => return crate::demo::run().await.and_then(report::demo),
         Command::Route { .. } => unreachable!("it has no output to return"),
-        Command::Check { ref plan, sql } => return inspect::check(&open(plan, bar)?.0, sql).await,
-        Command::Run { ref plan, dry_run: true, .. } => return inspect::dry_run(&open(plan, bar)?.0).await,
+        Command::Check { ref plan, sql } => {
+            let (fleet, _shown) = open(plan, bar)?;
+            return watchdog::beside(&fleet, false, inspect::check(&fleet, sql)).await;
+        }
+        Command::Run { ref plan, dry_run: true, .. } => {
+            let (fleet, _shown) = open(plan, bar)?;
+            return watchdog::beside(&fleet, false, inspect::dry_run(&fleet)).await;
+        }
+        Command::Pause(ref plan) => return steer::pause(&open(plan, bar)?.0, true).await,
+        Command::Resume(ref plan) => return steer::pause(&open(plan, bar)?.0, false).await,
+        Command::Throttle { ref plan, ref limits } => return steer::throttle(&open(plan, bar)?.0, limits).await,
+        Command::Uninstall(ref plan) => {
+            let (fleet, _shown) = open(plan, bar)?;
+            confirm::uninstall(&fleet, cli.yes)?;
+            return driver::uninstall(&fleet).await.map(report::uninstalled);
+        }
         Command::Status { ref plan, watch } => return status::show(&open(plan, bar)?.0, &plan.path, watch).await,
         Command::Run { ref plan, until, .. } => (plan, until.map_or(Wish::Run, Wish::Reach)),
         Command::Verify { ref plan, repair } => (plan, Wish::Verify { repair }),
         Command::Switch(Switch::Reads(ref plan)) => (plan, Wish::SwitchReads),
-        Command::Switch(Switch::Writes(ref plan)) => (plan, Wish::SwitchWrites),
+        Command::Switch(Switch::Writes { ref plan, rehearse }) => {
+            (plan, if rehearse { Wish::Rehearse } else { Wish::SwitchWrites })
+        }
         Command::Rollback(ref plan) => (plan, Wish::Rollback),
         Command::Complete { ref plan, keep_rows, force } => (plan, Wish::Complete { keep_rows, force }),
-        Command::Abort(ref plan) => (plan, Wish::Abort),
+        Command::Abort { ref plan, force } => (plan, Wish::Abort { force }),
     };
     let (fleet, _shown) = open(plan, bar)?;
-    if !cli.yes {
-        confirm(&fleet, wish).await?;
-    }
+    let warnings = confirm::wish(&fleet, wish, cli.yes).await?;
     let (stop, _listening) = stop_on_signal()?;
     let granted = driver::grant(&fleet, wish, &stop).await?;
     let phase = granted.answer.phase;
@@ -78,7 +94,12 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
             plan.path.display()
         );
     }
-    report::answer(&fleet.plan.name, &granted.answer, &plan.path)
+    if granted.drove && phase == Phase::ReadsSwitched {
+        tracing::warn!("reads fall back to `[from]` while no driver runs");
+    }
+    let mut output = report::answer(&fleet.plan.name, wish, &granted.answer, &plan.path)?;
+    output.fields["warnings"] = serde_json::json!(warnings);
+    Ok(output)
 }
 
 fn read_plan(file: &PlanFile, env: &dyn Fn(&str) -> Option<String>) -> Result<Plan> {
@@ -100,30 +121,6 @@ fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<
     let fleet = Fleet::new(read_plan(file, &|name| std::env::var(name).ok())?)?;
     let shown = AbortOnDropHandle::new(tokio::spawn(progress::show(fleet.progress.clone(), bar.clone())));
     Ok((fleet, shown))
-}
-
-async fn confirm(fleet: &Fleet, wish: Wish) -> Result<()> {
-    let name = &fleet.plan.name;
-    let question = match wish {
-        Wish::Complete { .. } => format!("Complete the move {name}? There is no rollback after this."),
-        Wish::Abort => format!("Abort the move {name}, and remove all that it has copied?"),
-        _ => return Ok(()),
-    };
-    // There is no sense in asking for what would be refused, or is done.
-    if driver::settled(Store::connect(&fleet.plan).await?.load().await?.as_ref(), wish, name)?.is_some() {
-        return Ok(());
-    }
-    if !io::stdin().is_terminal() {
-        return Err(Error::usage(format!("{question} There is no terminal to ask on, so add --yes.")));
-    }
-    write!(io::stderr(), "{question} [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-        Ok(())
-    } else {
-        Err(Error::refused("nothing was changed"))
-    }
 }
 
 fn stop_on_signal() -> Result<(CancellationToken, AbortOnDropHandle<()>)> {

@@ -50,6 +50,7 @@ pub fn describe(reading: &Reading, pace: &[String]) -> String {
     parts.extend((reading.bytes > 0).then(|| size(reading.bytes)));
     parts.extend_from_slice(pace);
     parts.extend(reading.lag_seconds.map(|lag| format!("lag {lag:.2} s")));
+    parts.extend(reading.held.as_ref().filter(|_| reading.activity != "streaming").map(|why| format!("held: {why}")));
     parts.join(", ")
 }
 

@@ -2,7 +2,7 @@
 
 use crate::demo::Outcome;
 use crate::error::{Error, Result};
-use crate::state::{Answer, Phase};
+use crate::state::{Answer, Phase, Wish};
 use crate::verify::Report;
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
@@ -78,12 +78,21 @@ pub fn flows(report: &Report) -> String {
     )
 }
 
-pub fn answer(name: &str, answer: &Answer, plan: &Path) -> Result<Output> {
+pub fn uninstalled(shards: Vec<String>) -> Output {
+    let text = match shards.is_empty() {
+        true => "No shard has anything of this move.".to_owned(),
+        false => format!("The guards and the schema reshard are gone from {}.", shards.join(", ")),
+    };
+    Output { text, fields: json!({ "shards": shards }) }
+}
+
+pub fn answer(name: &str, wish: Wish, answer: &Answer, plan: &Path) -> Result<Output> {
     let (mut lines, mut fields) = (Vec::new(), answer.verification.clone().unwrap_or_default());
     if !fields.is_null() {
         lines.push(flows(&serde_json::from_value(fields.clone())?));
     }
     lines.extend(answer.pause_ms.map(|pause| format!("Writes of moving keys were paused for {pause:.1} ms.")));
+    lines.extend((wish == Wish::Rehearse).then(|| "That was a rehearsal: writes are where they were.".to_owned()));
     lines.push(format!("{name} is in phase {}.", answer.phase));
     lines.extend(next_command(answer.phase, plan).map(|command| format!("Next: {command}")));
     fields["phase"] = json!(answer.phase);

@@ -2,10 +2,13 @@
 
 use super::progress::describe;
 use super::report::{Output, next_command, size};
+use super::steer;
 use crate::error::Result;
 use crate::fleet::{Fleet, Reading, slot_name};
 use crate::pg::sql;
-use crate::state::{Phase, Record, Stage, Store, Upkeep};
+use crate::placement::ShardId;
+use crate::plan::Rates;
+use crate::state::{Owed, Phase, Record, Stage, Store, Upkeep};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -25,6 +28,9 @@ struct Status {
     driver_seen_at: Option<Timestamp>,
     progress: Option<Reading>,
     lag_seconds: Option<f64>,
+    keeping_up: Option<bool>,
+    paused: bool,
+    throttle: Option<Rates>,
     /// On the shard that retains most.
     retained_wal_bytes: Option<u64>,
     verified_at: Option<Timestamp>,
@@ -56,6 +62,9 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
         driver_seen_at: None,
         progress: None,
         lag_seconds: None,
+        keeping_up: None,
+        paused: false,
+        throttle: None,
         retained_wal_bytes: Some(0),
         verified_at: None,
         rollback_available: false,
@@ -65,9 +74,12 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
     let Some(record) = record else { return status };
     let (state, alive) = (&record.state, record.driver_alive);
     let half_done = match state.stage {
-        Stage::Aborting { .. } => Some("an abort was interrupted"),
+        Stage::Aborting => Some("an abort was interrupted"),
         Stage::Completing { .. } => Some("`reshard complete` was interrupted"),
         _ if !state.published => Some("a switch was interrupted, and writes of moving keys may be failing"),
+        _ if state.owed != Owed::Nothing && fleet.plan.hooks.resume.is_some() => {
+            Some("a switch was interrupted before its hooks had run, and the application may be paused")
+        }
         _ => None,
     };
     if half_done.is_some() && !alive {
@@ -75,11 +87,28 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
     } else if alive && state.stage < Stage::Verified && record.blocked_reason.is_none() {
         status.next = Some("wait for phase verified".to_owned());
     }
+    let (fleet, mut slot_lost) = (&fleet.with_new(&record.layout.new_shards), None);
     if !state.finished() {
-        status.retained_wal_bytes = retained_wal(fleet, &record.id).await;
+        let slots = join_all(fleet.topology().all().map(|shard| slot(fleet, &record.id, shard))).await;
+        status.retained_wal_bytes = slots.iter().try_fold(0, |most: u64, slot| Some(most.max((*slot)?.unwrap_or(0))));
+        slot_lost = fleet
+            .topology()
+            .sources(state.writes())
+            .into_iter()
+            .find(|shard| state.streams() && slots[shard.0] == Some(None));
     }
+    let gap = (slot_lost.is_some() || matches!(state.upkeep, Upkeep::Broken | Upkeep::Reslot)) && state.streams();
+    if state.streams() && state.upkeep == Upkeep::Broken {
+        status.next = Some(format!("reshard verify --repair {0}, or reshard complete --force {0}", plan.display()));
+    } else if gap && !alive {
+        status.next = Some(format!("reshard run {}", plan.display()));
+    }
+    let gap = gap.then(|| match slot_lost {
+        Some(shard) => format!("the slot on shard {} is lost, so its stream has a gap", fleet.name(shard)),
+        None => "a stream has a gap".to_owned(),
+    });
     let upkeep = (state.streams() && state.verified_at.is_some() && state.upkeep != Upkeep::Done)
-        .then_some("tables have changed, and a switch waits until the driver has copied and verified them again");
+        .then_some("a switch waits until the driver has copied and verified some tables again");
     // With no driver, all since the last one was seen is still to apply.
     let unattended = if alive { 0.0 } else { record.seconds_since_driver };
     Status {
@@ -87,36 +116,37 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
         driver_alive: alive,
         driver_seen_at: Some(record.driver_seen_at),
         lag_seconds: state.streams().then(|| record.progress.lag_seconds.unwrap_or(0.0) + unattended),
-        progress: alive.then_some(Reading { lag_seconds: None, ..record.progress }),
+        keeping_up: (alive && state.streams()).then_some(record.progress.behind.is_none()),
+        paused: record.steering.paused,
+        throttle: (!state.finished()).then(|| record.steering.rates(&fleet.plan.throttle.rates, fleet.began)),
+        progress: alive.then_some(Reading { lag_seconds: None, behind: None, ..record.progress.clone() }),
         verified_at: state.verified_at,
         rollback_available: state.stage == Stage::ReadsSwitched
             || state.stage == Stage::WritesSwitched
                 && state.verified_at.is_some()
                 && state.upkeep == Upkeep::Done
+                && gap.is_none()
                 && !record.needs_person,
         blocked_reason: half_done
             .filter(|_| !alive)
             .map(str::to_owned)
             .or(record.blocked_reason)
-            .or(upkeep.map(str::to_owned)),
+            .or(gap)
+            .or(upkeep.map(str::to_owned))
+            .or(record.progress.behind.filter(|_| alive)),
         ..status
     }
 }
 
-/// `None` if a shard does not answer.
-async fn retained_wal(fleet: &Fleet, move_id: &str) -> Option<u64> {
-    let on_shard = async |shard| {
-        let slot = sql::literal(&slot_name(move_id, shard));
-        let query = format!(
-            "SELECT coalesce(max(pg_current_wal_insert_lsn() - restart_lsn), 0) FROM pg_replication_slots WHERE slot_name = {slot}"
-        );
-        let reading = async { fleet.reader(shard, "status").await?.text(&query).await };
-        tokio::time::timeout(SHARD_DEADLINE, reading).await.ok()?.ok()?.parse().ok()
-    };
-    join_all(fleet.topology().all().map(on_shard))
-        .await
-        .into_iter()
-        .try_fold(0, |most: u64, bytes| Some(most.max(bytes?)))
+/// The WAL that a shard's slot retains, if it has one that works. `None` if the shard does not answer.
+async fn slot(fleet: &Fleet, move_id: &str, shard: ShardId) -> Option<Option<u64>> {
+    let query = format!(
+        "SELECT pg_current_wal_insert_lsn() - restart_lsn FROM pg_replication_slots WHERE slot_name = {} AND wal_status <> 'lost'",
+        sql::literal(&slot_name(move_id, shard))
+    );
+    let reading = async { fleet.reader(shard, "status").await?.texts(&query).await };
+    let bytes = tokio::time::timeout(SHARD_DEADLINE, reading).await.ok()?.ok()?.pop().flatten();
+    Some(bytes.and_then(|bytes| bytes.parse().ok()))
 }
 
 impl Status {
@@ -138,6 +168,12 @@ impl Status {
             (
                 "retained WAL",
                 streams.then(|| self.retained_wal_bytes.map_or("unknown: a shard does not answer".to_owned(), size)),
+            ),
+            (
+                "throttle",
+                self.throttle.map(|rates| {
+                    steer::describe(rates) + if self.paused { "; paused until `reshard resume`" } else { "" }
+                }),
             ),
             ("verified", self.verified_at.map(|at| format!("{at:.0}"))),
             ("rollback", self.rollback_available.then(|| "available".to_owned())),

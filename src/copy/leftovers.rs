@@ -3,6 +3,7 @@
 use super::{entries, in_flow, owner};
 use crate::catalog::{self, Table};
 use crate::error::Result;
+use crate::failpoint;
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
@@ -40,8 +41,12 @@ pub async fn any_unowned(mv: &Move, shard: ShardId, side: Side, table: &Table) -
 /// Empties the stale tables of a source's flows, ready to be copied again.
 pub async fn reset(mv: &Move, side: Side, source: ShardId) -> Result<()> {
     let on_target = async |target| {
-        for index in Stages::read(mv, source, target).await?.at(TableStage::Stale) {
-            let (table, session) = (&*mv.layout.tables[index], mv.writer(target, "cleanup").await?);
+        let stale = Stages::read(mv, source, target).await?.at(TableStage::Stale);
+        if stale.is_empty() {
+            return Ok(());
+        }
+        let session = mv.writer(target, "cleanup").await?;
+        for table in stale.into_iter().map(|index| &*mv.layout.tables[index]) {
             tracing::info!("copying table {} from {} to {} anew", table.name, mv.name(source), mv.name(target));
             delete_where(mv, target, &session, &table.name, &in_flow(table, side, source, target)).await?;
             let entries = entries(mv, source, table);
@@ -71,13 +76,14 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
             return Ok(());
         }
         mv.progress.update(|reading| reading.total += file.bytes_in(&(0..file.pages)));
-        for pages in mv.throttle(shard).ranges(file, 0..file.pages) {
+        let mut left = 0..file.pages;
+        while let Some(pages) = mv.throttle.next_range(shard, file, &mut left).await {
             let bytes = file.bytes_in(&pages);
             let delete =
                 format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", sql::table(table), catalog::in_pages(&pages));
             let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
-            let (rows, ()) = tokio::join!(session.text(&counted), mv.throttle(shard).take(bytes));
-            let rows: u64 = rows?.parse().unwrap_or_default();
+            let rows: u64 = session.json(&counted).await?;
+            failpoint::reach("cleanup: one range");
             mv.progress.update(|reading| (reading.rows, reading.done) = (reading.rows + rows, reading.done + bytes));
         }
     }

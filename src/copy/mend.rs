@@ -5,6 +5,7 @@ use super::pump::Pump;
 use super::{entries, in_flow};
 use crate::catalog::Table;
 use crate::error::{Context, Result};
+use crate::failpoint;
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
@@ -156,7 +157,10 @@ async fn round(
              UPDATE reshard.flow SET position = '{position}' WHERE source = {source}; {commit}"
         );
     }
-    each(flows, |flow| flow.session.batch(&commit)).await.map(drop)
+    failpoint::reach("mend: rows written");
+    let commit =
+        async |flow: &Flow| flow.session.batch(&commit).await.inspect(|()| failpoint::reach("mend: one commit"));
+    each(flows, commit).await.map(drop)
 }
 
 /// What a target has to mend for one source. Stale tables, and those still being copied, are left out.

@@ -49,16 +49,22 @@ impl Pump<'_> {
             if !cut.is_empty() {
                 row = format.without_first(&row, cut.len())?.into();
             }
-            for writer in &mut writers[receivers] {
+            for index in receivers {
+                let writer = &mut writers[index];
                 if writer.push(&row) {
+                    mv.throttle.write(targets[index].0, writer.buffered()).await?;
                     writer.send().await?;
                 }
             }
             if meter.count(&row) {
-                meter.pay().await;
+                meter.pay().await?;
             }
         }
-        meter.pay().await;
-        each(writers, Writer::finish).await.map(drop)
+        meter.pay().await?;
+        let finish = async |(writer, &(target, _)): (Writer, &(ShardId, _))| {
+            mv.throttle.write(target, writer.buffered()).await?;
+            writer.finish().await
+        };
+        each(writers.into_iter().zip(targets), finish).await.map(drop)
     }
 }

@@ -5,6 +5,7 @@ use super::pump::Pump;
 use super::{entries, in_flow};
 use crate::catalog::{self, Column, File, Table};
 use crate::error::{Context, Result};
+use crate::failpoint;
 use crate::fleet::{Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
@@ -27,6 +28,7 @@ const STAGE: &str = "reshard_stage";
 /// A range that a target has, and the file that it came from.
 type Mark = (i64, Range<u32>);
 
+#[derive(Clone)]
 struct Job {
     table: Arc<Table>,
     file: File,
@@ -53,8 +55,8 @@ pub async fn copy(mv: &Arc<Move>, side: Side, source: ShardId) -> Result<()> {
     while again {
         let jobs = plan(mv, side, source, &wanted).await?;
         let mut workers = JoinSet::new();
-        let (count, jobs) = (jobs.len(), Arc::new(Mutex::new(jobs)));
-        for _ in 0..WORKERS.min(count) {
+        let jobs = Arc::new(Mutex::new(jobs));
+        for _ in 0..WORKERS {
             workers.spawn(work(mv.clone(), side, source, jobs.clone()));
         }
         again = false;
@@ -115,8 +117,7 @@ async fn plan(mv: &Move, side: Side, source: ShardId, wanted: &Wanted) -> Result
                 done_bytes += if done.is_empty() { 0 } else { file.bytes_in(&pages) };
                 continue;
             }
-            let ranges = mv.throttle(source).ranges(file, pages);
-            jobs.extend(ranges.map(|pages| Job { table: table.clone(), file, pages, targets: targets.clone() }));
+            jobs.push_back(Job { table: table.clone(), file, pages, targets });
         }
     }
     mv.progress.update(|reading| {
@@ -148,14 +149,22 @@ async fn work(mv: Arc<Move>, side: Side, source: ShardId, jobs: Arc<Mutex<VecDeq
     let (mut sessions, mut rewritten) = (None, false);
     // The table in which a second copy of a row has met a unique index.
     let mut colliding = None;
-    while let Some(job) = { jobs.lock().expect("no panic under this lock").pop_front() } {
+    while let Some(job) = next_job(&mv, &jobs).await {
         for attempt in 1.. {
             let current = match sessions.take() {
                 Some(sessions) => sessions,
                 None => connect(&mv, side, source).await?,
             };
             let staged = colliding.as_ref() == Some(&job.table.name);
-            match load(&mv, side, source, &current, &job, staged).await {
+            let loaded = tokio::select! {
+                loaded = load(&mv, side, source, &current, &job, staged) => loaded,
+                // At a much lower rate this range would hold its snapshot for long, so it is cut anew.
+                () = mv.throttle.changed() => {
+                    jobs.lock().expect("no panic under this lock").push_front(job);
+                    break;
+                }
+            };
+            match loaded {
                 // Closing the sessions rolls back every target, wherever its COPY stood.
                 Err(error) if attempt < ATTEMPTS && (error.is_contention() || error.is_collision() && !staged) => {
                     colliding = Some(job.table.name.clone());
@@ -163,18 +172,33 @@ async fn work(mv: Arc<Move>, side: Side, source: ShardId, jobs: Arc<Mutex<VecDeq
                 loaded => {
                     let loaded = loaded.context(format_args!("copying table {}", job.table.name))?;
                     let end = if loaded { "COMMIT" } else { "ROLLBACK" };
-                    each(job.targets.iter().map(|target| &current.to[target]).chain([&current.from]), |session| {
-                        session.batch(end)
-                    })
+                    each(
+                        job.targets.iter().map(|target| &current.to[target]).chain([&current.from]),
+                        async |session| {
+                            session.batch(end).await.inspect(|()| failpoint::reach("copy: one commit of a range"))
+                        },
+                    )
                     .await?;
                     (sessions, rewritten) = (Some(current), rewritten || !loaded);
+                    mv.progress.update(|reading| reading.done += job.file.bytes_in(&job.pages));
                     break;
                 }
             }
         }
-        mv.progress.update(|reading| reading.done += job.file.bytes_in(&job.pages));
     }
     Ok(rewritten)
+}
+
+/// Cuts a range off the first job, to the measure of the throttle as it is now.
+async fn next_job(mv: &Move, jobs: &Mutex<VecDeque<Job>>) -> Option<Job> {
+    mv.throttle.clear().await;
+    let mut jobs = jobs.lock().expect("no panic under this lock");
+    let mut rest = jobs.pop_front()?;
+    let first = Job { pages: mv.throttle.cut(rest.file, &mut rest.pages)?, ..rest.clone() };
+    if !rest.pages.is_empty() {
+        jobs.push_front(rest);
+    }
+    Some(first)
 }
 
 async fn connect(mv: &Move, side: Side, source: ShardId) -> Result<Sessions> {

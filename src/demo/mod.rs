@@ -3,6 +3,7 @@
 pub mod server;
 pub mod writers;
 
+use crate::Router;
 use crate::error::{Error, Result};
 use crate::fleet::each;
 use crate::placement::{Key, KeyType, Side};
@@ -58,9 +59,12 @@ pub async fn run() -> Result<Outcome> {
         connect(&shards[name]).await?.batch_execute(&schema).await?;
     }
     say(&format!(
-        "s0 and s1 hold {TENANTS} tenants on a ring; s2 is empty. Writers insert, update and delete from here to the end."
+        "s0 and s1 hold {TENANTS} tenants on a ring; s2 is empty. Writers insert, update and delete through reshard::Router from here to the end."
     ));
-    let mut writers = Writers::start(&shards, &["s0", "s1"], "bigint", rand::random()).await?;
+    let router = shards.iter().fold(Router::builder(), |router, (name, url)| router.shard(name, url));
+    let router = router.without_map(topology.placement(Side::From).spec().clone()).connect().await;
+    let router = router.map_err(|error| Error::failed(error.to_string()))?;
+    let mut writers = Writers::start(&shards, &["s0", "s1"], rand::random(), async |_| Ok(router.clone())).await?;
 
     let (folder, program) = (servers[0].write(PLAN_FILE, PLAN)?.with_file_name(""), std::env::current_exe()?);
     let reshard = |arguments: &str| {

@@ -1,11 +1,12 @@
 //! An application that writes all through a move, and keeps its own record of what was acknowledged.
 //!
-//! It writes to `notes(tenant_id, id, version, body)`, where `id` has a default. It knows nothing of
-//! placements: it starts with where it finds each tenant's rows, and asks a shard when told `MOVED`.
+//! It writes to `notes(tenant_id, id, version, body)`, where `id` has a default.
 
 use super::server::connect;
+use crate::Router;
 use crate::error::{Context, Error, Result};
 use crate::pg::sql::literal;
+use futures_util::future::BoxFuture;
 use rand::distr::{Alphanumeric, SampleString};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -15,8 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
-use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::Row;
 use tokio_util::sync::CancellationToken;
 
 /// URLs by the name of the shard.
@@ -28,6 +28,41 @@ type Notes = BTreeMap<(String, i64), (i32, String)>;
 const WRITERS: usize = 4;
 /// Large enough, and random enough, to be stored out of line.
 const LARGE_BODY: usize = 6000;
+
+/// One writer's way to the shards.
+pub trait Courier: Send + Sync {
+    /// Runs a statement that returns a note's id, on the shard of both tenants, until it is acknowledged.
+    fn deliver<'a>(&'a mut self, statement: &'a str, tenants: [&'a str; 2]) -> BoxFuture<'a, Result<Delivery>>;
+}
+
+pub enum Delivery {
+    /// With whether the tenant turned out to have moved.
+    Done { id: i64, redirected: bool },
+    /// The tenants are on different shards.
+    Apart,
+    /// The owner lacks the note.
+    Vanished,
+}
+
+/// For tenants that are integers.
+impl Courier for Router {
+    fn deliver<'a>(&'a mut self, statement: &'a str, tenants: [&'a str; 2]) -> BoxFuture<'a, Result<Delivery>> {
+        let [tenant, other] = tenants.map(|tenant| tenant.parse::<i64>().expect("an integer"));
+        let router = &*self;
+        Box::pin(async move {
+            let first = &router.shard(tenant).ok();
+            let delivered = router.transaction(tenant, |client| async move {
+                let shard = router.shard(tenant)?;
+                if shard != router.shard(other)? {
+                    return Ok(Delivery::Apart);
+                }
+                let done = |row: Row| Delivery::Done { id: row.get(0), redirected: first.as_ref() != Some(&shard) };
+                Ok(client.query_opt(statement, &[]).await?.map_or(Delivery::Vanished, done))
+            });
+            delivered.await.map_err(|error| Error::failed(error.to_string()))
+        })
+    }
+}
 
 pub struct Writers {
     tasks: JoinSet<Result<Writer>>,
@@ -57,7 +92,7 @@ pub struct Audit {
     /// Rows on a shard that does not own them.
     pub leftovers: u64,
     pub repeated_ids: u64,
-    /// Writes that were told `MOVED`, and succeeded elsewhere.
+    /// Writes that were turned away, and succeeded elsewhere.
     pub redirected: u64,
     /// With its retries.
     pub slowest_ms: f64,
@@ -69,33 +104,29 @@ async fn read_notes(url: &str) -> Result<Vec<((String, i64), (i32, String))>> {
 }
 
 impl Writers {
-    /// `owners` hold the rows now. `key_type` is the SQL type of `tenant_id`.
-    pub async fn start(shards: &Shards, owners: &[&str], key_type: &str, seed: u64) -> Result<Self> {
-        let mut writers = Vec::new();
-        for index in 0..WRITERS {
-            let mut clients = BTreeMap::new();
-            for (name, url) in shards {
-                clients.insert(name.clone(), connect(url).await?);
-            }
-            let random = SmallRng::seed_from_u64(seed.wrapping_add(index as u64));
-            writers.push(Writer {
-                clients,
-                key_type: key_type.to_owned(),
-                homes: BTreeMap::new(),
-                record: Record::default(),
-                random,
-            });
-        }
+    /// `owners` hold the rows now. `courier` is given the shard of each of one writer's tenants.
+    pub async fn start<C: Courier + 'static>(
+        shards: &Shards,
+        owners: &[&str],
+        seed: u64,
+        courier: impl AsyncFn(BTreeMap<String, String>) -> Result<C>,
+    ) -> Result<Self> {
         // Each tenant has one writer, so the order of its writes is never in doubt.
-        let mut assigned = BTreeMap::new();
+        let (mut assigned, mut shares) = (BTreeMap::new(), <[(BTreeMap<_, _>, Record); WRITERS]>::default());
         for &owner in owners {
             for (key, note) in read_notes(&shards[owner]).await? {
                 let next = assigned.len() % WRITERS;
-                let writer = &mut writers[*assigned.entry(key.0.clone()).or_insert(next)];
-                writer.homes.insert(key.0.clone(), owner.to_owned());
-                writer.record.ids.push(key.1);
-                writer.record.notes.insert(key, note);
+                let (homes, record) = &mut shares[*assigned.entry(key.0.clone()).or_insert(next)];
+                homes.insert(key.0.clone(), owner.to_owned());
+                record.ids.push(key.1);
+                record.notes.insert(key, note);
             }
+        }
+        let mut writers = Vec::new();
+        for ((homes, record), index) in shares.into_iter().zip(0..) {
+            let (tenants, random) =
+                (homes.keys().cloned().collect(), SmallRng::seed_from_u64(seed.wrapping_add(index)));
+            writers.push(Writer { tenants, courier: Box::new(courier(homes).await?), record, random });
         }
         let mut writers = Self {
             tasks: JoinSet::new(),
@@ -174,17 +205,15 @@ impl Record {
 }
 
 struct Writer {
-    clients: BTreeMap<String, Client>,
-    key_type: String,
-    /// Where it believes each of its tenants to be.
-    homes: BTreeMap<String, String>,
+    tenants: Vec<String>,
+    courier: Box<dyn Courier>,
     record: Record,
     random: SmallRng,
 }
 
 impl Writer {
     async fn run(mut self, acknowledged: Arc<AtomicU64>, stop: CancellationToken) -> Result<Self> {
-        let tenants: Vec<_> = self.homes.keys().cloned().collect();
+        let tenants = self.tenants.clone();
         while !stop.is_cancelled() && !tenants.is_empty() {
             let began = Instant::now();
             let [tenant, other] = [(); 2].map(|()| &tenants[self.random.random_range(0..tenants.len())]);
@@ -231,46 +260,16 @@ impl Writer {
         Ok(done)
     }
 
-    /// Runs a statement on the shard of both tenants until it is acknowledged, and gives the note's
-    /// id. `None` if the two are on different shards.
+    /// Gives the note's id, if the statement took effect.
     async fn execute(&mut self, statement: &str, tenant: &str, other: &str) -> Result<Option<i64>> {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while self.homes[tenant] == self.homes[other] {
-            let shard = self.homes[tenant].clone();
-            match self.clients[&shard].simple_query(&format!("{statement} RETURNING id")).await {
-                Ok(messages) => {
-                    let id = |message: &SimpleQueryMessage| {
-                        if let SimpleQueryMessage::Row(row) = message { row.get(0)?.parse().ok() } else { None }
-                    };
-                    if let Some(id) = messages.iter().find_map(id) {
-                        return Ok(Some(id));
-                    }
-                    // A shard that stays in service does not refuse a statement that matches nothing.
-                    self.learn(&shard).await?;
-                    if self.homes[tenant] == shard {
-                        self.record.vanished += 1;
-                        break;
-                    }
-                }
-                Err(error) if Instant::now() > deadline => return Err(error.into()),
-                Err(error) if error.code().is_some_and(|code| code.code() == "RS001") => {
-                    self.record.redirected += 1;
-                    self.learn(&shard).await?;
-                }
-                Err(error) if error.code() == Some(&SqlState::T_R_SERIALIZATION_FAILURE) => {
-                    tokio::time::sleep(Duration::from_millis(2)).await
-                }
-                Err(error) => return Err(Error::from(error)).context(shard),
+        match self.courier.deliver(&format!("{statement} RETURNING id::bigint"), [tenant, other]).await? {
+            Delivery::Done { id, redirected } => {
+                self.record.redirected += u64::from(redirected);
+                return Ok(Some(id));
             }
+            Delivery::Vanished => self.record.vanished += 1,
+            Delivery::Apart => {}
         }
         Ok(None)
-    }
-
-    async fn learn(&mut self, shard: &str) -> Result<()> {
-        let query = format!("SELECT t, (reshard.route(t::{})).write_shard FROM unnest($1::text[]) t", self.key_type);
-        let rows = self.clients[shard].query(&query, &[&self.homes.keys().collect::<Vec<_>>()]).await?;
-        // A directory has no answer for the tenants that it leaves alone.
-        self.homes.extend(rows.iter().filter_map(|row| Some((row.get(0), row.get::<_, Option<_>>(1)?))));
-        Ok(())
     }
 }

@@ -1,13 +1,15 @@
 //! The state machine. No I/O.
 //!
-//! The driver asks [`next`] for a step, records [`before`], runs the step, and records [`after`]. A
-//! step may be cut short anywhere and run again.
+//! At the start of a term the driver records what [`notice`] makes of the shards. Then it asks
+//! [`next`] for a step, records [`before`], runs the step, and records [`after`]. A step may be cut
+//! short anywhere and run again.
 
 use crate::placement::Side;
-use crate::state::{Goal, Stage, State, Upkeep, Wish};
+use crate::schema::gate::{Gate, Mode};
+use crate::state::{Goal, Owed, Stage, State, Upkeep, Wish};
 use jiff::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
     /// Schema, sequences, guards, publications and slots.
     Prepare,
@@ -20,6 +22,10 @@ pub enum Step {
     Verify {
         repair: bool,
     },
+    /// Gives up the slots, and says that the reverse stream waits for a person.
+    Halt,
+    /// Replaces each slot that has lost changes, and marks its flows to be compared and mended.
+    Reslot,
     /// Checks that the shards agree on their tables, and takes note of what has changed.
     Adapt,
     /// Guards and publishes what is new, and empties the copies that have gone stale.
@@ -32,8 +38,12 @@ pub enum Step {
     MoveReads(Side),
     /// Closes every gate. What follows it is the point of no return.
     Fence,
+    /// Likewise, with no decision after it.
+    Rehearse,
     /// Makes gates and maps agree with the state, which undoes or finishes a switch.
     Publish,
+    /// Runs those that are owed.
+    Hooks,
     /// Makes the reference tables of shards that have just left service equal to the leader's.
     Align,
     Complete {
@@ -51,24 +61,37 @@ pub enum Outcome {
     Differs,
     /// The shards' tables have changed, so the step did not do its work.
     Void,
+    /// A fence was given up, and all is as it was.
+    Undone,
+    /// A move has ended with something left for the same command to remove later.
+    Partly,
+}
+
+/// Why a stream cannot go on from where it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Gap {
+    /// A driver dropped the slot, to spare the disk.
+    GivenUp,
+    Lost,
 }
 
 /// Why a wish cannot be granted from this state, if it cannot.
 pub fn refusal(state: &State, wish: Wish) -> Option<String> {
     use Stage::*;
     let why = match (wish, state.stage) {
-        (Wish::Run, _) | (Wish::Abort, Aborting { .. } | Aborted) => return None,
-        (_, Aborting { .. }) => "it is being aborted; run `reshard abort` to finish that",
+        (Wish::Run, _) | (Wish::Abort { .. }, Aborting | Aborted) => return None,
+        (_, Aborting) => "it is being aborted; run `reshard abort` to finish that",
         (_, Aborted) => "it was aborted; to try again, give the plan a new name",
         (Wish::Reach(_), _) => return None,
-        (Wish::Abort, WritesSwitched) => "`[to]` owns writes; run `reshard rollback` first",
-        (Wish::Abort | Wish::Rollback | Wish::Verify { .. }, Completing { .. } | Completed) => {
+        (Wish::Abort { .. }, WritesSwitched) => "`[to]` owns writes; run `reshard rollback` first",
+        (Wish::Rehearse, stage) if stage >= WritesSwitched => "`[to]` owns writes already",
+        (Wish::Abort { .. } | Wish::Rollback | Wish::Verify { .. }, Completing { .. } | Completed) => {
             "`reshard complete` has ended its streams"
         }
         (Wish::Verify { .. }, Preparing | Copying) => {
             "its copy is not finished; run `reshard run --until caught-up` first"
         }
-        (Wish::SwitchReads | Wish::SwitchWrites, stage) if stage < Verified => {
+        (Wish::SwitchReads | Wish::SwitchWrites | Wish::Rehearse, stage) if stage < Verified => {
             "it is not verified; run `reshard run --until verified` first"
         }
         (Wish::Rollback, stage) if stage < Verified => "nothing has been switched",
@@ -80,26 +103,66 @@ pub fn refusal(state: &State, wish: Wish) -> Option<String> {
     Some(format!("the move is in phase {}, and {why}", state.phase()))
 }
 
+/// For a move that streams, given the gates of the shards that answer.
+pub fn notice(state: &State, gates: &[Gate], gap: Option<Gap>) -> State {
+    let mut new = state.clone();
+    // A gate opens only after its decision is on record, so one that is ahead tells of a record that
+    // the control database has lost in a failover.
+    if let Some(ahead) = gates.iter().filter(|gate| gate.epoch > state.epoch).max_by_key(|gate| gate.epoch) {
+        new.stage = if ahead.writes == Side::To { Stage::WritesSwitched } else { Stage::Verifying };
+        (new.epoch, new.verified_at, new.aligned) = (ahead.epoch + 1, None, false);
+        (new.armed, new.owed) = (true, Owed::Switch);
+    }
+    if let Some(gap) = gap {
+        // After the switch, mending would overwrite the only other copy of the rows.
+        let unattended = new.writes() == Side::From || gap == Gap::GivenUp;
+        new.upkeep = match state.upkeep {
+            Upkeep::Broken | Upkeep::Reslot => state.upkeep,
+            _ if unattended => Upkeep::Reslot,
+            _ => Upkeep::Broken,
+        };
+        if new.stage == Stage::ReadsSwitched {
+            (new.stage, new.epoch) = (Stage::Verified, new.epoch + 1);
+        }
+    }
+    new.published &= gates.iter().all(|&gate| gate == Gate::of(&new, Mode::Open));
+    new
+}
+
 /// The next step towards a wish that has no [`refusal`], or `None` once it is granted.
 /// `done` has the steps taken for it so far. What an interruption left half done comes first.
 pub fn next(state: &State, wish: Wish, done: &[Step]) -> Option<Step> {
+    let again = |step| (state.leftovers && !done.contains(&step)).then_some(step);
     match (state.stage, wish) {
+        (Stage::Completed, Wish::Complete { keep_rows: false, .. }) => again(Step::Complete { keep_rows: false }),
+        (Stage::Aborted, Wish::Abort { .. }) => again(Step::Abort),
         (Stage::Completed | Stage::Aborted, _) => None,
         _ if !state.published => Some(Step::Publish),
+        _ if state.owed != Owed::Nothing => Some(Step::Hooks),
         (Stage::Completing { keep_rows }, _) | (_, Wish::Complete { keep_rows, force: true }) => {
             Some(Step::Complete { keep_rows })
         }
-        (Stage::Aborting { .. }, _) | (_, Wish::Abort) => Some(Step::Abort),
-        _ if state.upkeep == Upkeep::Adapt => Some(Step::Adapt),
-        _ if state.upkeep == Upkeep::Reset => Some(Step::Reset),
-        _ if state.upkeep == Upkeep::Recopy => Some(Step::Recopy),
-        _ if state.upkeep == Upkeep::Reverify => Some(Step::Reverify),
-        _ if !state.aligned => Some(Step::Align),
-        (Stage::Preparing, _) => Some(Step::Prepare),
-        (Stage::Copying, _) => Some(Step::Copy),
-        (Stage::CatchingUp, _) => Some(Step::Finish),
-        _ => towards(state, wish, done),
+        (Stage::Aborting, _) | (_, Wish::Abort { .. }) => Some(Step::Abort),
+        _ => upkeep(state, wish).or_else(|| match state.stage {
+            _ if !state.aligned => Some(Step::Align),
+            Stage::Preparing => Some(Step::Prepare),
+            Stage::Copying => Some(Step::Copy),
+            Stage::CatchingUp => Some(Step::Finish),
+            _ => towards(state, wish, done),
+        }),
     }
+}
+
+fn upkeep(state: &State, wish: Wish) -> Option<Step> {
+    Some(match state.upkeep {
+        Upkeep::Broken if wish != (Wish::Verify { repair: true }) => Step::Halt,
+        Upkeep::Broken | Upkeep::Reslot => Step::Reslot,
+        Upkeep::Adapt => Step::Adapt,
+        Upkeep::Reset => Step::Reset,
+        Upkeep::Recopy => Step::Recopy,
+        Upkeep::Reverify => Step::Reverify,
+        Upkeep::Done => return None,
+    })
 }
 
 /// From `Verifying` to `WritesSwitched`, where the streams run.
@@ -113,9 +176,10 @@ fn towards(state: &State, wish: Wish, done: &[Step]) -> Option<Step> {
     let goal = match wish {
         Wish::Verify { repair } => return once(Step::Verify { repair }),
         Wish::Complete { keep_rows, .. } => return Some(complete(keep_rows)),
+        Wish::Rehearse => return once(Step::Rehearse).map(armed),
         Wish::Rollback if state.writes() == Side::To => return Some(verified(Step::Fence)),
         Wish::Rollback => return (state.reads() == Side::To).then_some(Step::MoveReads(Side::From)),
-        Wish::Abort => return Some(Step::Abort),
+        Wish::Abort { .. } => return Some(Step::Abort),
         Wish::Run => Goal::Verified,
         Wish::SwitchReads => Goal::ReadsSwitched,
         Wish::SwitchWrites => Goal::WritesSwitched,
@@ -132,18 +196,18 @@ fn towards(state: &State, wish: Wish, done: &[Step]) -> Option<Step> {
     }
 }
 
-/// What must be on record before a step touches any shard.
+/// What must be on record before a step touches any shard, or runs any hook.
 pub fn before(state: &State, step: Step) -> State {
     let mut state = state.clone();
-    match (step, state.stage) {
-        (Step::Fence, _) => state.published = false,
-        (Step::Verify { repair: true }, _) => state.verified_at = None,
-        (Step::Complete { keep_rows }, _) => state.stage = Stage::Completing { keep_rows },
-        (Step::Abort, Stage::Aborting { .. }) => {}
-        (Step::Abort, stage) => {
-            state.stage = Stage::Aborting { copied: stage != Stage::Preparing };
+    match step {
+        Step::Fence | Step::Rehearse => (state.published, state.owed) = (false, Owed::Resume),
+        Step::Verify { repair: true } => state.verified_at = None,
+        Step::Reslot => state.upkeep = Upkeep::Reslot,
+        Step::Complete { keep_rows } => state.stage = Stage::Completing { keep_rows },
+        Step::Abort => {
             // Reads must leave the copies before those are removed.
-            state.epoch += i64::from(stage == Stage::ReadsSwitched);
+            state.epoch += i64::from(state.stage == Stage::ReadsSwitched);
+            state.stage = Stage::Aborting;
         }
         _ => {}
     }
@@ -153,6 +217,9 @@ pub fn before(state: &State, step: Step) -> State {
 /// What is recorded once a step has run.
 pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
     let mut new = state.clone();
+    if matches!((step, &outcome), (Step::Fence | Step::Rehearse, Outcome::Void | Outcome::Undone)) {
+        (new.published, new.owed) = (true, Owed::Nothing);
+    }
     match (step, outcome) {
         (Step::Reverify, Outcome::Verified(_)) => new.upkeep = Upkeep::Done,
         (_, Outcome::Verified(at)) => (new.verified_at, new.stage) = (Some(at), state.stage.max(Stage::Verified)),
@@ -168,6 +235,8 @@ pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
                 new.stage = Stage::Verifying;
             }
         }
+        (_, Outcome::Undone) => {}
+        (Step::Reslot, _) => new.upkeep = Upkeep::Adapt,
         (Step::Adapt, Outcome::Done) => new.upkeep = Upkeep::Reset,
         // The copy itself takes up whatever was reset.
         (Step::Reset, _) if state.stage > Stage::Copying => new.upkeep = Upkeep::Recopy,
@@ -182,13 +251,14 @@ pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
         (Step::MoveReads(Side::From), _) => new.stage = Stage::Verified,
         (Step::Fence, _) => {
             new.stage = if state.writes() == Side::From { Stage::WritesSwitched } else { Stage::Verified };
-            new.aligned = false;
+            (new.aligned, new.owed) = (false, Owed::Switch);
         }
         (Step::Publish, _) => new.published = true,
+        (Step::Hooks, _) => new.owed = Owed::Nothing,
         (Step::Align, _) => new.aligned = true,
-        (Step::Complete { .. }, _) => new.stage = Stage::Completed,
-        (Step::Abort, _) => new.stage = Stage::Aborted,
-        (Step::CatchUp | Step::Verify { .. } | Step::Reverify, _) => {}
+        (Step::Complete { .. }, outcome) => (new.stage, new.leftovers) = (Stage::Completed, outcome == Outcome::Partly),
+        (Step::Abort, outcome) => (new.stage, new.leftovers) = (Stage::Aborted, outcome == Outcome::Partly),
+        (Step::CatchUp | Step::Verify { .. } | Step::Reverify | Step::Rehearse | Step::Halt, _) => {}
     }
     if (new.reads(), new.writes()) != (state.reads(), state.writes()) {
         (new.epoch, new.published) = (state.epoch + 1, false);
@@ -196,5 +266,7 @@ pub fn after(state: &State, step: Step, outcome: Outcome) -> State {
     new
 }
 
+#[cfg(test)]
+mod model;
 #[cfg(test)]
 mod tests;

@@ -2,16 +2,24 @@
 //! otherwise hands its wish to the one that has it.
 
 pub mod footprint;
+mod gaps;
 pub mod machine;
+mod patience;
+mod salvage;
 mod seat;
 mod shift;
 mod steps;
+mod uninstall;
 mod upkeep;
+pub mod watchdog;
 
-use crate::error::{Error, Kind, Result};
+pub use uninstall::uninstall;
+
+use crate::error::{Cause, Error, Kind, Result};
 use crate::fleet::Fleet;
-use crate::preflight;
 use crate::state::{Answer, Record, Request, State, Store, Wish};
+use crate::{failpoint, preflight};
+use patience::Patience;
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
@@ -26,17 +34,47 @@ pub struct Granted {
 
 /// Cancelling `stop` ends it at the next safe moment.
 pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Result<Granted> {
-    let store = match Store::connect(&fleet.plan).await {
+    let request = Request { wish, cutover: fleet.plan.cutover, hooks: fleet.plan.hooks.digest() };
+    let mut store = match Store::connect(&fleet.plan).await {
+        Err(error) if error.cause == Cause::Connection && wish == (Wish::Abort { force: true }) => {
+            tracing::warn!("{error}");
+            return Ok(Granted { answer: salvage::abort(fleet).await?, drove: true });
+        }
         // Its address is wrong in a way that no retry mends, and nothing has been touched.
         Err(error) if error.kind == Kind::Blocked => return Err(Error::refused(error.message)),
-        store => store?,
+        store => Ok(store?),
     };
-    let request = Request { wish, cutover: fleet.plan.cutover };
-    let (mut posted, mut told) = (None, false);
+    let mut patience = Patience::new(request);
+    let persevere = async {
+        loop {
+            let attended = async { attend(fleet, &store?, request, &mut patience, stop).await };
+            let pause = match attended.await {
+                Ok(granted) => return Ok(granted),
+                Err(error) => patience.after(error, stop)?,
+            };
+            let reconnect = async {
+                tokio::time::sleep(pause).await;
+                Store::connect(&fleet.plan).await
+            };
+            store = stop.run_until_cancelled(reconnect).await.ok_or_else(interrupted)?;
+        }
+    };
+    watchdog::beside(fleet, true, persevere).await
+}
+
+/// For as long as one connection to the control database lasts.
+async fn attend(
+    fleet: &Fleet,
+    store: &Store,
+    request: Request,
+    patience: &mut Patience,
+    stop: &CancellationToken,
+) -> Result<Granted> {
+    let (wish, mut posted, mut told) = (request.wish, None, false);
     loop {
-        let seated = store.take_seat().await?;
+        let seated = store.in_time(store.take_seat()).await?;
         if let Some(id) = posted
-            && let Some(answer) = store.collect(id, seated).await?
+            && let Some(answer) = store.in_time(store.collect(id, seated)).await?
         {
             return Ok(Granted { answer: answer?, drove: false });
         }
@@ -46,24 +84,18 @@ pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Resul
                 return Ok(Granted { answer, drove: false });
             }
             if seated {
-                return Ok(Granted {
-                    answer: seat::drive(fleet, &store, record.is_none(), request, stop).await?,
-                    drove: true,
-                });
+                let answer = seat::drive(fleet, store, record.is_none(), request, patience, stop).await?;
+                return Ok(Granted { answer, drove: true });
             }
             if record.is_some() && wish != Wish::Run {
                 posted = Some(store.post(request).await?);
             }
         }
         if !std::mem::replace(&mut told, true) {
-            tracing::info!(
-                "{}",
-                if wish == Wish::Run {
-                    "another driver is running; standing by"
-                } else {
-                    "waiting for the running driver"
-                }
-            );
+            match wish {
+                Wish::Run => tracing::info!("another driver is running; standing by"),
+                _ => tracing::info!("waiting for the running driver"),
+            }
         }
         let pause = tokio::time::sleep(if posted.is_some() { POLL } else { STANDBY_POLL });
         stop.run_until_cancelled(pause).await.ok_or_else(interrupted)?;
@@ -73,15 +105,16 @@ pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Resul
 /// The answer, where it takes no driver to give it.
 pub fn settled(record: Option<&Record>, wish: Wish, name: &str) -> Result<Option<Answer>> {
     let Some(Record { state, .. }) = record else {
-        return match wish {
-            Wish::Run | Wish::Reach(_) => Ok(None),
-            _ => Err(Error::refused(format!("the move {name} has not started; run `reshard run` first"))),
-        };
+        return if matches!(wish, Wish::Run | Wish::Reach(_)) { Ok(None) } else { Err(not_started(name)) };
     };
     match machine::refusal(state, wish) {
         Some(refusal) => Err(Error::refused(refusal)),
-        None => Ok(state.finished().then(|| Answer::of(state))),
+        None => Ok((state.finished() && machine::next(state, wish, &[]).is_none()).then(|| Answer::of(state))),
     }
+}
+
+pub fn not_started(name: &str) -> Error {
+    Error::refused(format!("the move {name} has not started; run `reshard run` first"))
 }
 
 /// Runs preflight, and only then records the move.
@@ -89,6 +122,7 @@ async fn begin(fleet: &Fleet, store: &Store) -> Result<()> {
     let cleared = preflight::before_start(fleet, false).await?;
     cleared.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     store.migrate().await?;
+    failpoint::reach("control database migrated");
     store.create(&cleared.layout, &State::new(cleared.epoch)).await
 }
 

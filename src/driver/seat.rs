@@ -1,11 +1,13 @@
 //! The driver's loop: pick a wish, ask the state machine for a step, run it.
 
 use super::machine::{self, Step};
-use super::shift::{Errand, Shift};
+use super::patience::Patience;
+use super::shift::{Errand, Purpose, Shift};
 use super::{begin, interrupted};
-use crate::error::{Error, Kind, Result};
+use crate::cutover::hooks;
+use crate::error::{Cause, Error, Kind, Result};
 use crate::fleet::Fleet;
-use crate::state::{Answer, Posted, Record, Request, Store, Upkeep, Wish};
+use crate::state::{Answer, Owed, Posted, Record, Request, Stage, Store, Upkeep, Wish};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -16,7 +18,14 @@ const WISH_POLL: Duration = Duration::from_millis(100);
 const POLLS_A_HEARTBEAT: u64 = 10;
 
 /// Grants the command's own request, and meanwhile those of other commands, which come first.
-pub async fn drive(fleet: &Fleet, store: &Store, new: bool, own: Request, stop: &CancellationToken) -> Result<Answer> {
+pub async fn drive(
+    fleet: &Fleet,
+    store: &Store,
+    new: bool,
+    own: Request,
+    patience: &mut Patience,
+    stop: &CancellationToken,
+) -> Result<Answer> {
     let keep_seat = async {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -29,16 +38,21 @@ pub async fn drive(fleet: &Fleet, store: &Store, new: bool, own: Request, stop: 
         () = stop.cancelled() => return Err(interrupted()),
     }
     let (posting, posted) = watch::channel(store.wishes().await?);
+    let (errands, answered, watched) = Default::default();
+    let max_lag = own.cutover.max_lag;
     let mut seat = Seat {
         fleet,
         store,
         stop,
         own,
+        patience,
         posted,
         shift: None,
-        errands: BTreeMap::new(),
-        answered: BTreeSet::new(),
-        watched: String::new(),
+        errands,
+        answered,
+        watched,
+        max_lag,
+        last_step: None,
     };
     let result = tokio::select! {
         result = seat.work() => result,
@@ -53,10 +67,10 @@ async fn listen(fleet: &Fleet, store: &Store, posting: watch::Sender<Vec<Posted>
     let mut polls = 0;
     loop {
         tokio::time::sleep(WISH_POLL).await;
-        let wishes = store.wishes().await?;
+        let wishes = store.in_time(store.wishes()).await?;
         posting.send_if_modified(|old| std::mem::replace(old, wishes) != *old);
         if polls % POLLS_A_HEARTBEAT == 0 {
-            store.heartbeat(&fleet.progress.read()).await?;
+            store.in_time(store.heartbeat(&fleet.progress.read())).await?;
         }
         polls += 1;
     }
@@ -67,6 +81,7 @@ struct Seat<'a> {
     store: &'a Store,
     stop: &'a CancellationToken,
     own: Request,
+    patience: &'a mut Patience,
     posted: watch::Receiver<Vec<Posted>>,
     shift: Option<Shift<'a>>,
     /// By the id of a posted wish; `None` is our own.
@@ -75,6 +90,18 @@ struct Seat<'a> {
     answered: BTreeSet<Option<i32>>,
     /// How the shards' tables stood at the last look.
     watched: String,
+    /// That of the last wish, whose plan may be newer than ours.
+    max_lag: Duration,
+    last_step: Option<Step>,
+}
+
+/// Such a wish comes before the others, and cuts their steps short.
+fn urgency(wish: Wish) -> u8 {
+    match wish {
+        Wish::Abort { .. } => 2,
+        Wish::Rollback => 1,
+        _ => 0,
+    }
 }
 
 impl<'a> Seat<'a> {
@@ -84,12 +111,14 @@ impl<'a> Seat<'a> {
             let waiting = waiting.into_iter().map(|posted| (Some(posted.id), posted.request)).chain([(None, self.own)]);
             let first = waiting
                 .filter(|(id, _)| !self.answered.contains(id))
-                .min_by_key(|(_, request)| request.wish != Wish::Abort);
+                .min_by_key(|(_, request)| std::cmp::Reverse(urgency(request.wish)));
             let (id, request) = first.unwrap_or((None, self.own));
             let advanced = if first.is_some() { self.advance(id, request).await } else { self.idle().await };
             let answer = match advanced {
                 Ok(None) => continue,
                 Ok(Some(answer)) => Ok(answer),
+                // The next shift waits for the throttle with no snapshot open.
+                Err(error) if error.cause == Cause::Throttled => continue,
                 Err(error) => Err(self.recover(error).await),
             };
             self.answered.insert(id);
@@ -100,12 +129,16 @@ impl<'a> Seat<'a> {
                     self.errands.remove(&Some(id));
                     self.store.answer(id, &answer).await?;
                 }
-                (None, answer) if first.is_none() || request.wish != Wish::Run => return answer,
+                (None, Ok(answer)) if first.is_none() || request.wish != Wish::Run => return Ok(answer),
                 (None, Ok(_)) => tracing::info!("streaming, and waiting for commands"),
-                (None, Err(error)) if self.can_wait_out(&error).await? => {
+                (None, Err(error)) if first.is_some() && self.can_wait_out(&error).await? => {
                     tracing::warn!("{error}\nstreaming meanwhile")
                 }
-                (None, Err(error)) => return Err(error),
+                (None, Err(error)) => {
+                    self.answered.remove(&None);
+                    let pause = self.patience.after(error, self.stop)?;
+                    self.stop.run_until_cancelled(tokio::time::timeout(pause, self.posted.changed())).await;
+                }
             }
         }
     }
@@ -114,51 +147,67 @@ impl<'a> Seat<'a> {
     async fn can_wait_out(&self, error: &Error) -> Result<bool> {
         let Some(Record { state, .. }) = self.store.load().await? else { return Ok(false) };
         let has_streamed = !self.watched.is_empty();
-        Ok(state.streams()
-            && (error.kind == Kind::Blocked && state.upkeep != Upkeep::Done
-                || error.kind == Kind::Differs && has_streamed))
+        let tables_wait =
+            error.kind == Kind::Blocked && !matches!(state.upkeep, Upkeep::Done | Upkeep::Broken | Upkeep::Reslot);
+        Ok(self.own.wish == Wish::Run
+            && state.streams()
+            && (tables_wait || error.kind == Kind::Differs && has_streamed))
     }
 
-    async fn shift(&mut self, aborting: bool) -> Result<&mut Shift<'a>> {
-        Ok(match &mut self.shift {
-            Some(shift) => shift,
-            none => none.insert(
-                self.stop
-                    .run_until_cancelled(Shift::start(self.fleet, self.store, aborting))
-                    .await
-                    .ok_or_else(interrupted)??,
-            ),
-        })
+    async fn shift(&mut self, wish: Wish) -> Result<&mut Shift<'a>> {
+        let purpose = match wish {
+            Wish::Abort { force: true } => Purpose::Rescue,
+            Wish::Abort { force: false } => Purpose::Abort,
+            _ => Purpose::Drive,
+        };
+        if self.shift.is_none() || purpose == Purpose::Rescue {
+            self.shift = None;
+            let started = self.stop.run_until_cancelled(Shift::start(self.fleet, self.store, purpose)).await;
+            self.shift = Some(started.ok_or_else(interrupted)??);
+            self.patience.renew();
+            self.store.clear_passing().await?;
+        }
+        Ok(self.shift.as_mut().expect("it has started"))
     }
 
     /// Takes one step towards a wish, or gives its answer.
     async fn advance(&mut self, id: Option<i32>, request: Request) -> Result<Option<Answer>> {
-        let state = self.shift(request.wish == Wish::Abort).await?.state.clone();
-        let errand = self.errands.entry(id).or_insert_with(|| Errand::new(request.cutover));
-        if let Some(refusal) = machine::refusal(&state, request.wish) {
-            return Err(Error::refused(refusal));
-        }
-        let Some(mut step) = machine::next(&state, request.wish, &errand.done) else {
-            return Ok(Some(std::mem::replace(errand, Errand::new(request.cutover)).answer(&state)));
-        };
+        let Request { wish, cutover, .. } = request;
+        let state = self.shift(wish).await?.state.clone();
         let mut shift = self.shift.take().expect("it has started");
+        let errand = self.errands.entry(id).or_insert_with(|| Errand::new(cutover));
+        let refusal =
+            machine::refusal(&state, wish).or_else(|| other_hooks(self.fleet, request).filter(|_| id.is_some()));
+        let Some(mut step) =
+            machine::next(&state, wish, &errand.done).filter(|_| refusal.is_none() && errand.setback.is_none())
+        else {
+            self.shift = Some(shift).filter(|shift| !shift.spent);
+            let mut errand = std::mem::replace(errand, Errand::new(cutover));
+            return refusal.map(Error::refused).or(errand.setback.take()).map_or(Ok(Some(errand.answer(&state))), Err);
+        };
+        self.max_lag = if id.is_some() { cutover.max_lag } else { self.max_lag };
+        self.fleet.throttle.waive(matches!(wish, Wish::SwitchWrites | Wish::Rollback | Wish::Rehearse));
         let (posted, stop, answered) = (&self.posted, self.stop, &self.answered);
         let wanted =
             || !stop.is_cancelled() && id.is_none_or(|id| posted.borrow().iter().any(|posted| posted.id == id));
         let mut listening = posted.clone();
-        let abort = listening.wait_for(|posted| {
-            posted.iter().any(|posted| posted.request.wish == Wish::Abort && !answered.contains(&Some(posted.id)))
-        });
-        if matches!(step, Step::Fence | Step::Publish) {
-            // Nothing may come between the closing of the gates and their opening.
-            while step == Step::Fence || !shift.state.published {
-                shift.run(std::mem::replace(&mut step, Step::Publish), errand, &wanted).await?;
+        let outranks =
+            |posted: &Posted| urgency(posted.request.wish) > urgency(wish) && !answered.contains(&Some(posted.id));
+        self.last_step = Some(step);
+        if matches!(step, Step::Fence | Step::Rehearse | Step::Publish | Step::Hooks) {
+            // Nothing may come between the start of a pause and its end.
+            loop {
+                shift.run(step, errand, &wanted).await?;
+                let Some(next @ (Step::Publish | Step::Hooks)) = machine::next(&shift.state, wish, &errand.done) else {
+                    break;
+                };
+                (step, self.last_step) = (next, Some(next));
             }
         } else {
             tokio::select! {
                 result = shift.run(step, errand, &wanted) => result?,
                 () = stop.cancelled() => return Err(interrupted()),
-                Ok(_) = abort, if step != Step::Abort => return Ok(None),
+                Ok(_) = listening.wait_for(|posted| posted.iter().any(outranks)) => return Ok(None),
             }
         }
         if errand.done.last().is_some_and(|done| *done != Step::Publish) {
@@ -168,7 +217,7 @@ impl<'a> Seat<'a> {
         Ok(None)
     }
 
-    /// Records why the move is stuck, and leaves no gate closed if that can be helped.
+    /// Records why the move is stuck, and leaves no gate closed and no pooler paused if that can be helped.
     async fn recover(&mut self, mut error: Error) -> Error {
         if error.kind == Kind::Refused {
             return error;
@@ -179,11 +228,17 @@ impl<'a> Seat<'a> {
         }
         self.shift = None;
         self.errands.clear();
+        let hook_failed = self.last_step.take() == Some(Step::Hooks);
         let tidy = async {
             self.store.set_blocked(Some(&error).filter(|_| !self.stop.is_cancelled())).await?;
-            if self.store.load().await?.is_some_and(|record| !record.state.published) {
-                let mut shift = Shift::start(self.fleet, self.store, false).await?;
-                shift.run(Step::Publish, &mut Errand::new(self.own.cutover), &|| true).await?;
+            let unfinished =
+                |record: Record| !record.state.published || record.state.owed != Owed::Nothing && !hook_failed;
+            if self.store.load().await?.is_some_and(unfinished) {
+                let mut shift = Shift::start(self.fleet, self.store, Purpose::Rescue).await?;
+                let mut errand = Errand::new(self.own.cutover);
+                while let Some(step @ (Step::Publish | Step::Hooks)) = machine::next(&shift.state, Wish::Run, &[]) {
+                    shift.run(step, &mut errand, &|| !self.stop.is_cancelled()).await?;
+                }
             }
             Ok::<_, Error>(())
         };
@@ -196,14 +251,21 @@ impl<'a> Seat<'a> {
     /// Streams until another command has a wish, or the shards' tables change. Gives the answer to
     /// `run` once there is no more to do.
     async fn idle(&mut self) -> Result<Option<Answer>> {
-        self.shift(false).await?;
+        self.shift(Wish::Run).await?;
         let shift = self.shift.as_mut().expect("it has started");
-        let answer = Answer::of(&shift.state);
-        if shift.state.finished() {
+        let (state, answer) = (&shift.state, Answer::of(&shift.state));
+        if state.finished() {
             return Ok(Some(answer));
         }
-        if !(shift.state.streams() && shift.state.published) {
-            // Another command's work was cut short.
+        let half_done = matches!(state.stage, Stage::Aborting | Stage::Completing { .. } | Stage::Preparing);
+        if half_done
+            || matches!(
+                machine::next(state, Wish::Run, &[]),
+                Some(Step::Publish | Step::Hooks | Step::Reslot | Step::Halt)
+            )
+        {
+            // Another command's work was cut short, or this term has found a gap.
+            self.errands.remove(&None);
             self.answered.remove(&None);
             return Ok(None);
         }
@@ -212,11 +274,18 @@ impl<'a> Seat<'a> {
             biased;
             () = self.stop.cancelled() => return Ok(Some(answer)),
             _ = self.posted.changed() => return Ok(None),
-            changed = shift.watch(&mut self.watched) => changed?,
+            changed = shift.watch(&mut self.watched, self.max_lag) => changed?,
         }
         shift.notice_change().await?;
         self.errands.remove(&None);
         self.answered.remove(&None);
         Ok(None)
     }
+}
+
+/// A driver runs only the commands of its own plan file, never any that come through the control database.
+fn other_hooks(fleet: &Fleet, request: Request) -> Option<String> {
+    (request.wish.switches_writes() && request.hooks != hooks::current(&fleet.plan).digest()).then(|| {
+        format!("the running driver's plan, {}, has other `[hooks]` than this one; make them the same", fleet.plan.path)
+    })
 }

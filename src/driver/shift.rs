@@ -1,16 +1,18 @@
 //! One term of a driver: its hold on the shards, its streams, and the running of single steps.
 
 use super::machine::{self, Outcome, Step};
-use super::{steps, upkeep};
-use crate::cutover::{self, Fence};
+use super::{gaps, steps, upkeep};
+use crate::cutover::hooks::{self, Hook};
+use crate::cutover::{Fence, Fenced, Switch, lease};
 use crate::error::{Error, Kind, Result};
 use crate::fleet::{Claim, Fleet, Move};
 use crate::placement::Side;
 use crate::plan::Cutover;
-use crate::preflight;
+use crate::schema::gate;
 use crate::schema::known::{self, Standing};
-use crate::state::{Answer, Stage, State, Store, Upkeep};
+use crate::state::{Answer, Owed, Stage, State, Store, Upkeep};
 use crate::stream::Streams;
+use crate::{failpoint, preflight};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,8 +29,17 @@ pub struct Shift<'a> {
     mv: Arc<Move>,
     streams: Streams,
     pub state: State,
-    /// Its layout or its streams are out of date.
+    /// Its layout or its streams are out of date, or it lacks a shard.
     pub spent: bool,
+}
+
+/// What a shift is started for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Drive,
+    Abort,
+    /// Does what it can on the shards that answer.
+    Rescue,
 }
 
 /// One wish, as its steps see it, and what they have to tell.
@@ -38,42 +49,50 @@ pub struct Errand {
     voids: u32,
     /// Held from the end of [`Step::Fence`] to [`Step::Publish`].
     fence: Option<Fence>,
-    pause_ms: Option<f64>,
+    /// When the pause began, and how long it has been.
+    pause: Option<(Instant, Duration)>,
     verification: Option<serde_json::Value>,
+    /// Why a switch was given up.
+    pub setback: Option<Error>,
 }
 
 impl Errand {
     pub fn new(limits: Cutover) -> Self {
-        Self { limits, done: Vec::new(), voids: 0, fence: None, pause_ms: None, verification: None }
+        Self { limits, done: Vec::new(), voids: 0, fence: None, pause: None, verification: None, setback: None }
     }
 
     pub fn answer(self, state: &State) -> Answer {
-        Answer { pause_ms: self.pause_ms, verification: self.verification, ..Answer::of(state) }
+        let pause_ms = self.pause.map(|(_, length)| length.as_micros() as f64 / 1000.0);
+        Answer { pause_ms, verification: self.verification, ..Answer::of(state) }
     }
 }
 
 impl<'a> Shift<'a> {
     /// Only the holder of the seat writes the record, so it is final before the shards are fenced.
-    pub async fn start(fleet: &Fleet, store: &'a Store, aborting: bool) -> Result<Self> {
+    pub async fn start(fleet: &Fleet, store: &'a Store, purpose: Purpose) -> Result<Self> {
         let term = store.next_term().await?;
         let record = store.load().await?.ok_or_else(|| Error::blocked("the move is gone from the control database"))?;
-        let claim = match record.state.stage {
-            Stage::Preparing if aborting => Claim::Finish,
-            Stage::Preparing => Claim::Start,
+        let claim = match (purpose, record.state.stage) {
+            (Purpose::Rescue, _) => Claim::Reachable,
+            (Purpose::Drive, Stage::Preparing) => Claim::Start,
             _ if record.state.streams() => Claim::Resume,
             _ => Claim::Finish,
         };
         let mv = Arc::new(Move::claim(fleet, &record.id, term, record.layout, claim).await?);
-        Ok(Self { store, streams: Streams::new(mv.clone()), mv, state: record.state, spent: false })
+        failpoint::reach("term raised");
+        let spent = purpose == Purpose::Rescue;
+        let mut shift = Self { store, streams: Streams::new(mv.clone()), mv, state: record.state, spent };
+        if shift.state.streams() {
+            let looks =
+                async { if purpose == Purpose::Drive { gaps::find(&shift.mv, &shift.state).await } else { Ok(None) } };
+            let (gates, gap) = tokio::try_join!(gate::read(&shift.mv), looks)?;
+            shift.record(machine::notice(&shift.state, &gates, gap)).await?;
+        }
+        Ok(shift)
     }
 
     pub async fn open_streams(&mut self) -> Result<()> {
-        let topology = self.mv.topology();
-        let mut shards = topology.sources(Side::From);
-        shards.extend(topology.sources(Side::To).into_iter().filter(|_| self.state.armed));
-        shards.sort();
-        shards.dedup();
-        self.streams.open(&shards, self.state.writes()).await
+        self.streams.open(&gaps::streaming(&self.mv, &self.state), self.state.writes()).await
     }
 
     async fn record(&mut self, state: State) -> Result<()> {
@@ -92,31 +111,42 @@ impl<'a> Shift<'a> {
     /// `wanted` says whether anyone still waits for the wish.
     pub async fn run(&mut self, step: Step, errand: &mut Errand, wanted: &dyn Fn() -> bool) -> Result<()> {
         match step {
-            Step::Prepare | Step::Publish => {}
-            Step::Complete { .. } | Step::Abort => self.streams = Streams::new(self.mv.clone()),
+            Step::Prepare | Step::Publish | Step::Hooks => {}
+            Step::Halt | Step::Reslot | Step::Complete { .. } | Step::Abort => {
+                self.streams = Streams::new(self.mv.clone())
+            }
             _ => self.open_streams().await?,
         }
         self.mv.progress.begin(activity(step));
         self.record(machine::before(&self.state, step)).await?;
+        failpoint::reach(format_args!("before {step:?}"));
         let outcome = match step {
+            Step::Publish | Step::Hooks => self.perform(step, errand, wanted).await,
             // These must end by themselves, with the gates in order; they notice a failed stream.
-            Step::Fence | Step::Publish => self.perform(step, errand, wanted).await,
+            Step::Fence | Step::Rehearse => {
+                let max_lag = errand.limits.max_lag;
+                let leasing = async {
+                    self.keep_lease(max_lag).await;
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    outcome = self.perform(step, errand, wanted) => outcome,
+                    never = leasing => never,
+                }
+            }
             _ => tokio::select! {
+                fault = self.stream(errand.limits.max_lag) => return Err(fault),
                 outcome = self.perform(step, errand, wanted) => outcome,
-                fault = self.streams.watch() => return Err(fault),
             },
         };
+        failpoint::reach(format_args!("after {step:?}"));
         let reads_tables = matches!(
             step,
             Step::Copy | Step::Finish | Step::Verify { .. } | Step::Recopy | Step::Reverify | Step::Align
         );
         let (outcome, result) = match outcome {
             Ok(outcome) => (outcome, Ok(())),
-            Err(error)
-                if reads_tables
-                    && error.kind != Kind::Failed
-                    && known::standing(&self.mv).await?.0 == Standing::Changed =>
-            {
+            Err(error) if reads_tables && error.kind != Kind::Failed && self.tables_changed().await? => {
                 self.spent = true;
                 (Outcome::Void, Ok(()))
             }
@@ -139,56 +169,114 @@ impl<'a> Shift<'a> {
 
     async fn perform(&self, step: Step, errand: &mut Errand, wanted: &dyn Fn() -> bool) -> Result<Outcome> {
         let Self { mv, streams, state, store, .. } = self;
-        let writes = state.writes();
-        let unless_changed =
-            async |outcome| Ok(if known::standing(mv).await?.0 == Standing::Changed { Outcome::Void } else { outcome });
+        let (writes, switch) = (state.writes(), Switch { mv, streams, limits: errand.limits, wanted });
         match step {
             Step::Prepare => steps::prepare(mv, state).await?,
             Step::Copy if !steps::copy(mv, streams).await? => return Ok(Outcome::Void),
             Step::Copy | Step::MoveReads(Side::From) => {}
             Step::Finish => steps::finish(mv, streams).await?,
-            Step::CatchUp | Step::MoveReads(Side::To) => {
-                streams.catch_up(&mv.topology().sources(writes)).await?;
-                return unless_changed(Outcome::Done).await;
-            }
+            Step::CatchUp => streams.catch_up(&mv.topology().sources(writes)).await?,
+            Step::MoveReads(Side::To) => switch.reads().await?,
+            Step::Verify { .. } | Step::Reverify if self.tables_changed().await? => return Ok(Outcome::Void),
             Step::Verify { .. } | Step::Reverify => {
-                if unless_changed(Outcome::Done).await? == Outcome::Void {
-                    return Ok(Outcome::Void);
-                }
                 let report = steps::verify(mv, streams, writes, step).await?;
                 errand.verification = Some(serde_json::json!(report)).filter(|_| step != Step::Reverify);
                 return Ok(Outcome::Verified(jiff::Timestamp::now()));
             }
+            Step::Halt => return Err(gaps::halt(mv).await),
+            Step::Reslot => gaps::reslot(mv, state).await?,
             Step::Adapt if !upkeep::adapt(mv, streams, store, state).await? => return Ok(Outcome::Unchanged),
             Step::Adapt => {}
             Step::Reset => upkeep::reset(mv, state).await?,
             Step::Recopy => upkeep::recopy(mv, streams, writes).await?,
             Step::Arm => steps::arm(mv).await?,
-            Step::Fence => {
-                if writes == Side::From && unless_changed(Outcome::Done).await? == Outcome::Done {
-                    preflight::Survey::under_way(mv, &mv.layout, state).await?.links_still_local().await?;
-                }
-                errand.fence = cutover::fence(mv, streams, state, errand.limits, wanted).await?;
-                return Ok(if errand.fence.is_some() { Outcome::Done } else { Outcome::Void });
-            }
-            Step::Publish => match errand.fence.take() {
-                Some(fence) => {
-                    let pause = fence.open(mv, state).await?;
-                    tracing::info!("phase {}: `[{writes}]` owns writes, after a pause of {pause:.1?}", state.phase());
-                    errand.pause_ms = Some(pause.as_micros() as f64 / 1000.0);
-                }
-                None => steps::publish(mv, state).await?,
-            },
+            Step::Fence | Step::Rehearse => return self.fence(step, &switch, errand).await,
+            Step::Publish => self.publish(errand).await?,
+            Step::Hooks => self.hooks(errand, wanted).await?,
             Step::Align => steps::align(mv, streams, writes).await?,
-            Step::Complete { keep_rows } => steps::complete(mv, keep_rows).await?,
-            Step::Abort => steps::abort(mv, state, state.stage == Stage::Aborting { copied: true }).await?,
+            Step::Complete { keep_rows } => return steps::complete(mv, keep_rows).await,
+            Step::Abort => return steps::abort(mv, state).await,
         }
-        Ok(Outcome::Done)
+        let void = matches!(step, Step::CatchUp | Step::MoveReads(Side::To)) && self.tables_changed().await?;
+        Ok(if void { Outcome::Void } else { Outcome::Done })
+    }
+
+    async fn tables_changed(&self) -> Result<bool> {
+        Ok(known::standing(&self.mv).await?.0 == Standing::Changed)
+    }
+
+    async fn fence(&self, step: Step, switch: &Switch<'_>, errand: &mut Errand) -> Result<Outcome> {
+        let (mv, state) = (&self.mv, &self.state);
+        let checked = async {
+            if state.writes() == Side::From && !self.tables_changed().await? {
+                preflight::Survey::under_way(mv, &mv.layout, state).await?.links_still_local().await?;
+            }
+            self.streams.prove(state.writes().other()).await
+        };
+        let fenced = match checked.await {
+            Ok(()) => switch.fence(state, &machine::after(state, step, Outcome::Done)).await?,
+            Err(error) => Fenced::GaveUp(error),
+        };
+        Ok(match fenced {
+            Fenced::Yes(fence) => {
+                errand.fence = Some(fence);
+                Outcome::Done
+            }
+            Fenced::Void => Outcome::Void,
+            Fenced::GaveUp(error) => {
+                errand.setback = Some(error);
+                Outcome::Undone
+            }
+        })
+    }
+
+    async fn publish(&self, errand: &mut Errand) -> Result<()> {
+        let Some(fence) = errand.fence.take() else { return steps::publish(&self.mv, &self.state).await };
+        let began = fence.began;
+        fence.open(&self.mv, &self.state).await?;
+        errand.pause = Some((began, began.elapsed()));
+        Ok(())
+    }
+
+    async fn hooks(&self, errand: &mut Errand, wanted: &dyn Fn() -> bool) -> Result<()> {
+        let (mv, state) = (&self.mv, &self.state);
+        if state.owed == Owed::Switch {
+            Hook::Switch.insist(mv, state, errand.limits.timeout, wanted).await?;
+            failpoint::reach("hooks: switched");
+        }
+        Hook::Resume.insist(mv, state, errand.limits.timeout, wanted).await?;
+        if let Some((began, length)) = &mut errand.pause {
+            // Behind a pooler, the application waits until now.
+            *length = if hooks::current(&mv.plan).pause.is_some() { began.elapsed() } else { *length };
+            tracing::info!(
+                "phase {}: `[{}]` owns writes, after a pause of {length:.1?}",
+                state.phase(),
+                state.writes()
+            );
+        }
+        Ok(())
+    }
+
+    /// While reads are switched, and until that fails.
+    async fn keep_lease(&self, max_lag: Duration) -> Error {
+        if self.state.stage != Stage::ReadsSwitched || !self.streams.are_open() {
+            return std::future::pending().await;
+        }
+        let Err(error) = lease::keep(&self.mv, &self.streams, max_lag).await;
+        error
+    }
+
+    /// Attends to the streams until one fails.
+    async fn stream(&self, max_lag: Duration) -> Error {
+        tokio::select! {
+            fault = self.streams.watch(max_lag) => fault,
+            fault = self.keep_lease(max_lag) => fault,
+        }
     }
 
     /// Streams until there is something new to do about the shards' tables. `watched` is how they
     /// stood at the last look, so that a change which has been tried is not tried again at once.
-    pub async fn watch(&self, watched: &mut String) -> Result<()> {
+    pub async fn watch(&self, watched: &mut String, max_lag: Duration) -> Result<()> {
         self.mv.progress.begin("streaming");
         let looking = async {
             let (began, mut pause) = (Instant::now(), WATCH_INTERVAL);
@@ -196,7 +284,7 @@ impl<'a> Shift<'a> {
                 tokio::time::sleep(pause).await;
                 let asked = Instant::now();
                 let (standing, text) = known::standing(&self.mv).await?;
-                pause = WATCH_INTERVAL.max(asked.elapsed() * 50);
+                pause = WATCH_INTERVAL.max(asked.elapsed() * 50).min(RETRY_INTERVAL);
                 let troubled = standing == Standing::Changed
                     || standing == Standing::Unverified && self.state.verified_at.is_some();
                 let tried = std::mem::replace(watched, text) == *watched
@@ -209,7 +297,7 @@ impl<'a> Shift<'a> {
         };
         tokio::select! {
             changed = looking => changed,
-            fault = self.streams.watch() => Err(fault),
+            fault = self.stream(max_lag) => Err(fault),
         }
     }
 
@@ -223,9 +311,10 @@ fn activity(step: Step) -> &'static str {
         Step::Prepare => "preparing",
         Step::Copy | Step::Recopy => "copying",
         Step::Finish | Step::CatchUp => "catching up",
+        Step::Halt | Step::Reslot => "replacing slots",
         Step::Adapt | Step::Reset => "checking tables",
         Step::Verify { .. } | Step::Reverify | Step::Align => "verifying",
-        Step::Arm | Step::MoveReads(_) | Step::Fence | Step::Publish => "switching",
+        Step::Arm | Step::MoveReads(_) | Step::Fence | Step::Rehearse | Step::Publish | Step::Hooks => "switching",
         Step::Complete { .. } => "completing",
         Step::Abort => "aborting",
     }

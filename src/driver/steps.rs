@@ -1,9 +1,11 @@
 //! What each step of the state machine does.
 
-use super::machine::Step;
+use super::gaps;
+use super::machine::{Outcome, Step};
 use crate::catalog::Catalog;
 use crate::copy::{leftovers, mend, ranges};
 use crate::error::{Error, Result};
+use crate::failpoint;
 use crate::fleet::{Move, each};
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
@@ -12,7 +14,7 @@ use crate::schema::guard::{self, Duty};
 use crate::schema::known::{self, Facts};
 use crate::schema::{create, gate, publish, release, sequences};
 use crate::state::State;
-use crate::stream::stages::Stages;
+use crate::stream::stages::{self, Stages, TableStage};
 use crate::stream::{Streams, slots};
 use crate::verify::{self, Comparison, Report};
 use std::sync::Arc;
@@ -22,10 +24,14 @@ pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
     // The schema is read before anything on the sources is altered.
     create::plan(mv).await?;
+    failpoint::reach("prepare: schema stored");
     // Every shard can say where a key belongs before any refuses one, or a view asks.
     announce(mv, state).await?;
+    failpoint::reach("prepare: announced");
     each(&new_shards, |&shard| create::run(mv, shard, Part::Tables)).await?;
+    failpoint::reach("prepare: tables created");
     sequences::separate(mv, &mv.layout.sequences, Side::From).await?;
+    failpoint::reach("prepare: sequences separated");
     each(topology.all(), async |shard| {
         match topology.serves(Side::From, shard) {
             true => equip(mv, shard, &mv.catalog(shard).await?).await?,
@@ -34,7 +40,15 @@ pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
         Facts::read(mv, shard).await?.record(mv, false).await
     })
     .await?;
-    each(topology.sources(Side::From), |source| slots::create(mv, source)).await.map(drop)
+    failpoint::reach("prepare: published");
+    let start = async |source| {
+        let to_copy = |target| {
+            stages::set(mv, source, mv.layout.flowing(topology, Side::From, source, target), TableStage::Copying)
+        };
+        each(topology.targets(Side::From, source), async |target| mv.run(target, &to_copy(target)).await).await?;
+        slots::create(mv, source).await
+    };
+    each(topology.sources(Side::From), start).await.map(drop)
 }
 
 pub async fn announce(mv: &Move, state: &State) -> Result<()> {
@@ -44,6 +58,7 @@ pub async fn announce(mv: &Move, state: &State) -> Result<()> {
 /// The guards come first, since the stream relies on their notes.
 pub async fn equip(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()> {
     guard::set_triggers(mv, shard, Duty::Moving(catalog)).await?;
+    failpoint::reach("equip: guards");
     publish::publish(mv, shard, catalog).await
 }
 
@@ -65,12 +80,16 @@ pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<bool> {
     let (side, topology) = (Side::From, mv.topology());
     let sources = topology.sources(side);
     each(&sources, |&source| ranges::copy(mv, side, source)).await?;
+    failpoint::reach("copy: ranges");
+    gaps::compare(mv, streams, side).await?;
     mv.progress.begin("building indexes");
     each(&sources, |&source| mend::purge(mv, streams, side, source)).await?;
+    failpoint::reach("copy: purged");
     if Stages::of_all_flows(mv, side).await?.iter().any(Stages::any_stale) {
         return Ok(false);
     }
     each(topology.followers(side), |shard| create::run(mv, shard, Part::Indexes)).await?;
+    failpoint::reach("copy: indexes");
     mv.progress.begin("mending");
     each(&sources, |&source| mend::mend(mv, streams, side, source)).await?;
     Ok(true)
@@ -88,6 +107,7 @@ pub async fn finish(mv: &Move, streams: &Streams) -> Result<()> {
             }
         }
         created?;
+        failpoint::reach("finish: constraints");
         equip(mv, shard, &mv.catalog(shard).await?).await
     };
     each(mv.topology().followers(Side::From), on_shard).await?;
@@ -105,6 +125,7 @@ pub async fn verify(mv: &Move, streams: &Streams, side: Side, step: Step) -> Res
     // Rows that the stream has yet to miss would otherwise cast doubt on this very verification.
     streams.catch_up(&topology.sources(side)).await?;
     let doubtful = known::checking(mv).await?;
+    failpoint::reach("verify: checking");
     if step == Step::Reverify {
         comparison.tables = doubtful;
     }
@@ -163,31 +184,49 @@ pub async fn align(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
     verify::repair(mv, streams, side, &findings).await
 }
 
-pub async fn complete(mv: &Move, keep_rows: bool) -> Result<()> {
+pub async fn complete(mv: &Move, keep_rows: bool) -> Result<Outcome> {
     each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    failpoint::reach("complete: slots dropped");
     let on_shard = async |&shard: &ShardId| {
         if mv.topology().stays(shard) && !keep_rows {
             leftovers::delete(mv, shard, Side::To).await?;
         }
         publish::unpublish(mv, shard).await?;
+        failpoint::reach("complete: unpublished");
         release::settle(mv, shard, Side::To).await
     };
-    each(&mv.held, on_shard).await.map(drop)
+    each(&mv.held, on_shard).await?;
+    Ok(if keep_rows && mv.topology().in_place() { Outcome::Partly } else { Outcome::Done })
 }
 
-pub async fn abort(mv: &Move, state: &State, copied: bool) -> Result<()> {
+pub async fn abort(mv: &Move, state: &State) -> Result<Outcome> {
     each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    failpoint::reach("abort: slots dropped");
     announce(mv, state).await?;
     let on_shard = async |&shard: &ShardId| {
+        // Until a shard has a flow nothing is copied there, and any row is the application's.
+        let copied = mv.session(shard).text("SELECT EXISTS (TABLE reshard.flow)").await? == "t";
         match (copied, mv.topology().serves(Side::From, shard)) {
             (true, true) => leftovers::delete(mv, shard, Side::From).await?,
             (true, false) => leftovers::truncate(mv, shard).await?,
             (false, _) => {}
         }
+        // Once the guards are gone, that holds again.
+        mv.run(shard, "DELETE FROM reshard.flow").await?;
+        failpoint::reach("abort: copies removed");
         publish::unpublish(mv, shard).await?;
+        failpoint::reach("abort: unpublished");
         sequences::restore(mv, shard).await?;
         create::undo(mv, shard).await?;
+        failpoint::reach("abort: schema dropped");
         release::restore(mv, shard).await
     };
-    each(&mv.held, on_shard).await.map(drop)
+    each(&mv.held, on_shard).await?;
+    for &shard in &mv.dead {
+        let (name, slot) = (mv.name(shard), mv.slot(shard));
+        tracing::warn!(
+            "shard {name} keeps its copies, its guards and any slot {slot}; if it comes back, run `reshard abort --force` again"
+        );
+    }
+    Ok(if mv.dead.is_empty() { Outcome::Done } else { Outcome::Partly })
 }

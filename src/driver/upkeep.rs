@@ -1,7 +1,7 @@
 //! The steps that follow a change of the shards' tables: wait until the shards agree, then copy
 //! again only the tables that need it.
 
-use super::steps;
+use super::{gaps, steps};
 use crate::catalog::{Layout, Table};
 use crate::copy::{leftovers, mend, ranges};
 use crate::error::{Error, Result};
@@ -95,7 +95,7 @@ async fn nothing_to_lose(mv: &Move, side: Side, shard: ShardId, new: Vec<Arc<Tab
 /// Also forgets the tables that have left the layout.
 async fn mark_stale(mv: &Move, side: Side, target: ShardId, layout: &Layout, stale: &[&Table]) -> Result<()> {
     let marks = mv.topology().sources(side).into_iter().map(|source| {
-        let sent = stale.iter().copied().filter(|table| table.targets(mv.topology(), side, source).contains(&target));
+        let sent = stale.iter().copied().filter(|table| table.flows(mv.topology(), side, source, target));
         stages::set(mv, source, sent, TableStage::Stale)
     });
     let names = Table::literals(layout.tables.iter().map(AsRef::as_ref));
@@ -126,5 +126,6 @@ pub async fn reset(mv: &Move, state: &State) -> Result<()> {
 pub async fn recopy(mv: &Arc<Move>, streams: &Streams, side: Side) -> Result<()> {
     let sources = mv.topology().sources(side);
     each(&sources, |&source| ranges::copy(mv, side, source)).await?;
+    gaps::compare(mv, streams, side).await?;
     each(&sources, |&source| mend::mend(mv, streams, side, source)).await.map(drop)
 }

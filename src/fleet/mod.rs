@@ -1,13 +1,16 @@
 //! The shards of a move, as every job reaches them.
 
 mod blockers;
+pub mod health;
 mod progress;
+mod tenancy;
 mod term;
 mod throttle;
 
 pub use progress::{Progress, Reading};
+pub use tenancy::Tenancy;
 pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, shard_schema, slot_name};
-pub use throttle::{Meter, Throttle};
+pub use throttle::{Hold, Meter, Throttle};
 
 use crate::catalog::Catalog;
 use crate::error::{Context, Error, Result};
@@ -25,7 +28,9 @@ pub struct Fleet {
     pub progress: Progress,
     endpoints: Arc<[Endpoint]>,
     instances: Arc<[OnceLock<String>]>,
-    throttles: Arc<[Throttle]>,
+    pub throttle: Arc<Throttle>,
+    /// When the plan was read.
+    pub began: jiff::Timestamp,
     /// How the `application_name` of each connection begins.
     application: String,
 }
@@ -37,12 +42,14 @@ pub fn endpoint(address: &Address) -> Result<Endpoint> {
 impl Fleet {
     /// Connects to nothing yet.
     pub fn new(plan: Plan) -> Result<Self> {
+        let progress = Progress::default();
         Ok(Self {
             endpoints: plan.addresses.iter().map(endpoint).collect::<Result<_>>()?,
             instances: plan.addresses.iter().map(|_| OnceLock::new()).collect(),
-            throttles: plan.addresses.iter().map(|_| Throttle::new(plan.copy_bytes_per_second)).collect(),
+            throttle: Arc::new(Throttle::new(plan.throttle.rates, plan.addresses.len(), progress.clone())),
+            began: jiff::Timestamp::now(),
             plan: Arc::new(plan),
-            progress: Progress::default(),
+            progress,
             application: "reshard".to_owned(),
         })
     }
@@ -59,13 +66,9 @@ impl Fleet {
         &self.endpoints[shard.0]
     }
 
-    pub fn throttle(&self, shard: ShardId) -> &Throttle {
-        &self.throttles[shard.0]
-    }
-
     /// Counts rows read from `shard` against its throttle and into the progress.
     pub fn meter(&self, shard: ShardId) -> Meter<'_> {
-        Meter::new(self.throttle(shard), &self.progress)
+        Meter::new(&self.throttle, shard)
     }
 
     /// A connection that cannot write. `job` shows in `pg_stat_activity`.
@@ -92,7 +95,7 @@ impl Fleet {
             .await
             .context(self.place(shard))?;
         if *self.instances[shard.0].get_or_init(|| login.instance.clone()) != login.instance {
-            return Err(Error::failed(format!(
+            return Err(Error::passing(format!(
                 "{}: its server has restarted, or its address leads to several servers",
                 self.place(shard)
             )));

@@ -15,6 +15,10 @@ pub struct Reading {
     pub done: u64,
     pub total: u64,
     pub lag_seconds: Option<f64>,
+    /// Why the stream is not keeping up, if it is not.
+    pub behind: Option<String>,
+    /// Why bulk work is held back, if it is.
+    pub held: Option<String>,
 }
 
 impl Reading {
@@ -41,7 +45,7 @@ impl Progress {
 
     pub fn begin(&self, activity: &str) {
         self.update(|old| {
-            *old = Reading { activity: activity.to_owned(), lag_seconds: old.lag_seconds, ..Reading::default() }
+            *old = Reading { activity: activity.to_owned(), rows: 0, bytes: 0, done: 0, total: 0, ..old.clone() }
         });
     }
 }

@@ -11,6 +11,9 @@ CREATE TABLE IF NOT EXISTS reshard.shard (
     term      bigint  NOT NULL,
     active    boolean NOT NULL,  -- false once the move has let go of this shard
     inherited boolean NOT NULL,  -- an earlier move left its guards here
+    layout    text    NOT NULL,  -- for an abort without the control database
+    slot_timeline text,          -- the server's when the slot was made
+    slot_given_up boolean NOT NULL DEFAULT false,
     departed  jsonb   NOT NULL DEFAULT '{}',  -- by key, the other shard that a directory has put it on
     -- What is published. The map is written once a move, and the columns after it override its fields.
     map_move_id text,
@@ -41,7 +44,11 @@ FROM reshard.sides s, reshard.shard;
 GRANT SELECT ON reshard.map, reshard.sides, reshard.gate, reshard.lease TO PUBLIC;
 
 -- For each shard that sends here: all that it committed before the position is accounted for.
-CREATE TABLE IF NOT EXISTS reshard.flow (source text PRIMARY KEY, position pg_lsn NOT NULL);
+CREATE TABLE IF NOT EXISTS reshard.flow (
+    source   text PRIMARY KEY,
+    position pg_lsn NOT NULL,
+    gap      boolean NOT NULL DEFAULT false  -- unless changes were lost, and the rows are still to compare
+);
 
 -- The tables that a source is not simply streaming.
 CREATE TABLE IF NOT EXISTS reshard.unsettled (
@@ -94,7 +101,7 @@ CREATE TABLE IF NOT EXISTS reshard.widened (tbl text PRIMARY KEY, identity text 
 CREATE OR REPLACE FUNCTION reshard.begin_work(their_move text, their_term bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock_shared({{term_lock}});
-    IF NOT EXISTS (SELECT FROM reshard.shard WHERE move_id = their_move AND term = their_term AND active) THEN
+    IF NOT EXISTS (SELECT FROM reshard.shard WHERE move_id = their_move AND term = their_term) THEN
         RAISE 'another driver has taken over' USING ERRCODE = 'RS002';
     END IF;
     PERFORM pg_logical_emit_message(true, 'reshard', 'own');

@@ -6,7 +6,8 @@
 
 use super::{Fleet, each};
 use crate::catalog::Layout;
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
+use crate::failpoint;
 use crate::pg::{Access, Session, sql};
 use crate::placement::ShardId;
 use std::ops::Deref;
@@ -32,6 +33,8 @@ pub enum Claim {
     Resume,
     /// Take those that still are.
     Finish,
+    /// Likewise, of those that answer.
+    Reachable,
 }
 
 /// A move under one term.
@@ -39,9 +42,11 @@ pub struct Move {
     fleet: Fleet,
     pub id: String,
     pub layout: Layout,
-    /// The shards under this term: all of them, unless the claim was [`Claim::Finish`].
+    /// The shards under this term: all of them, unless the claim allows for fewer.
     pub held: Vec<ShardId>,
-    sessions: Vec<Session>,
+    /// Those that did not answer a [`Claim::Reachable`].
+    pub dead: Vec<ShardId>,
+    sessions: Vec<Option<Session>>,
     begin_work: String,
 }
 
@@ -57,14 +62,36 @@ impl Move {
     pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
         let fleet =
             Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh().with_new(&layout.new_shards) };
+        let stored = if claim == Claim::Start { sql::literal(&serde_json::to_string(&layout)?) } else { String::new() };
         let claimed = each(fleet.topology().all(), async |shard| {
-            let session = fleet.connect(shard, "steps", Access::Write).await?;
-            let held = raise_term(&session, id, term, &fleet, shard, claim).await?;
-            Ok((held.then_some(shard), session))
+            let claiming = async {
+                let session = fleet.connect(shard, "steps", Access::Write).await?;
+                let held = session.in_time(raise_term(&session, id, term, &fleet, shard, claim, &stored)).await?;
+                Ok::<_, Error>((held.then_some(shard), Some(session)))
+            };
+            match claiming.await {
+                Err(error) if claim == Claim::Reachable && error.cause == Cause::Connection && !error.is_deposed() => {
+                    tracing::warn!("{error}; going on without it");
+                    Ok((None, None))
+                }
+                claimed => claimed,
+            }
         });
-        let (held, sessions): (Vec<_>, _) = claimed.await?.into_iter().unzip();
-        let begin_work = format!("SELECT reshard.begin_work({}, {term})", sql::literal(id));
-        Ok(Self { fleet, id: id.to_owned(), layout, held: held.into_iter().flatten().collect(), sessions, begin_work })
+        let (held, sessions): (Vec<_>, Vec<_>) = claimed.await?.into_iter().unzip();
+        let dead = fleet.topology().all().filter(|shard| sessions[shard.0].is_none()).collect();
+        let begin_work = match failpoint::broken("term") {
+            true => "SELECT pg_logical_emit_message(true, 'reshard', 'own')".to_owned(),
+            false => format!("SELECT reshard.begin_work({}, {term})", sql::literal(id)),
+        };
+        Ok(Self {
+            fleet,
+            id: id.to_owned(),
+            layout,
+            held: held.into_iter().flatten().collect(),
+            dead,
+            sessions,
+            begin_work,
+        })
     }
 
     pub fn publication(&self) -> String {
@@ -83,7 +110,7 @@ impl Move {
 
     /// A connection that all jobs share, so it must never be left inside a transaction.
     pub fn session(&self, shard: ShardId) -> &Session {
-        &self.sessions[shard.0]
+        self.sessions[shard.0].as_ref().expect("a shard that has answered")
     }
 
     pub async fn writer(&self, shard: ShardId, job: &str) -> Result<Session> {
@@ -102,6 +129,11 @@ impl Move {
 
     pub async fn run(&self, shard: ShardId, statements: &str) -> Result<()> {
         self.session(shard).batch(&self.work(statements)).await
+    }
+
+    /// Fails if another driver has taken over.
+    pub async fn check_term(&self) -> Result<()> {
+        each(&self.held, |&shard| self.run(shard, "SET LOCAL synchronous_commit = off")).await.map(drop)
     }
 
     /// Runs statements that lock a relation against the application, waiting only briefly each time.
@@ -142,42 +174,44 @@ async fn raise_term(
     fleet: &Fleet,
     shard: ShardId,
     claim: Claim,
+    layout: &str,
 ) -> Result<bool> {
     let (place, lock) = (session.place(), format!("{LOCK_CLASS}, {TERM_LOCK}"));
     let (id, name) = (sql::literal(id), sql::literal(fleet.name(shard)));
     let evict = format!(
         "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
          WHERE datname = current_database() AND pg_has_role(usesysid, 'USAGE')
-           AND substring(application_name FROM '^reshard ' || {id} || ' ([0-9]+) ')::bigint < {term};
-         SELECT to_regclass('reshard.shard') IS NOT NULL"
+           AND substring(application_name FROM '^reshard ' || {id} || ' ([0-9]+) ')::bigint < {term} AND {};
+         SELECT to_regclass('reshard.shard') IS NOT NULL",
+        !failpoint::broken("term")
     );
     let installed = session.text(&evict).await? == "t";
     let mut statements = format!("SET LOCAL lock_timeout = '10s'; SELECT pg_advisory_xact_lock({lock});");
     if claim == Claim::Start {
         statements += &shard_schema();
         statements += &format!(
-            "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false)
+            "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false, {layout})
              ON CONFLICT (one_row) DO UPDATE SET name = excluded.name, move_id = excluded.move_id,
-                 move_name = excluded.move_name, term = 0, active = true, inherited = true
+                 move_name = excluded.move_name, term = 0, active = true, inherited = true, layout = excluded.layout
              WHERE NOT s.active AND s.move_id <> excluded.move_id;",
             sql::literal(&fleet.plan.name)
         );
     }
     statements += &format!(
-        "UPDATE reshard.shard SET term = greatest(term, {term}) WHERE move_id = {id} AND name = {name} AND active;
-         SELECT CASE WHEN format > {FORMAT} THEN 'newer' WHEN move_id <> {id} OR NOT active THEN 'free'
-                     WHEN name <> {name} THEN 'renamed' WHEN term > {term} THEN 'deposed' ELSE 'held' END FROM reshard.shard"
+        "UPDATE reshard.shard SET term = greatest(term, {term}) WHERE move_id = {id} AND name = {name};
+         SELECT CASE WHEN format > {FORMAT} THEN 'newer' WHEN move_id <> {id} THEN 'free'
+                     WHEN name <> {name} THEN 'renamed' WHEN term > {term} THEN 'deposed' WHEN active THEN 'held' ELSE 'ended' END FROM reshard.shard"
     );
     let standing =
         if installed || claim == Claim::Start { session.text(&statements).await? } else { "free".to_owned() };
     match (standing.as_str(), claim) {
-        ("held", _) => Ok(true),
-        ("free", Claim::Finish) => Ok(false),
+        ("held", _) | ("ended", Claim::Finish | Claim::Reachable) => Ok(true),
+        ("free", Claim::Finish | Claim::Reachable) => Ok(false),
         ("free", Claim::Start) => Err(Error::blocked(format!("{place} is in use by another move; abort this one"))),
-        ("deposed", _) => Err(Error::failed(format!("{place}: another driver has taken over"))),
+        ("deposed", _) => Err(Error::server("RS002", &format!("{place}: another driver has taken over"), None)),
         ("newer", _) => Err(Error::blocked(format!("{place} was set up by a newer reshard; use that version"))),
         _ => Err(Error::blocked(format!(
-            "{place} is not the database that this move started with; check its address in the plan"
+            "{place} is not in this move; check its address in the plan, or after an `abort --force` run that again"
         ))),
     }
 }

@@ -158,6 +158,10 @@ impl<'a> Writer<'a> {
         self.buffer.len() >= SEND_BYTES
     }
 
+    pub fn buffered(&self) -> u64 {
+        self.buffer.len() as u64
+    }
+
     pub async fn send(&mut self) -> Result<()> {
         let full = std::mem::replace(&mut self.buffer, BytesMut::with_capacity(SEND_BYTES + 4096));
         self.sink.send(full.freeze()).await.context(self.session.place())

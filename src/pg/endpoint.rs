@@ -78,7 +78,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn parse(text: &str) -> Result<Self> {
-        let settings = settings(text)?;
+        Self::new(settings(text)?)
+    }
+
+    fn new(settings: BTreeMap<String, String>) -> Result<Self> {
         let get = |name: &str| settings.get(name).map(String::as_str);
         let [names, addresses, ports] =
             ["host", "hostaddr", "port"].map(|name| get(name).unwrap_or_default().split(',').collect::<Vec<_>>());
@@ -124,6 +127,16 @@ impl Endpoint {
             port: list(|host| host.port.to_string()),
             dbname: self.dbname.clone(),
         }
+    }
+
+    /// The same role, password and TLS settings, somewhere else.
+    pub fn at(&self, location: &Location) -> Result<Self> {
+        let mut settings = self.settings.clone();
+        settings.remove("hostaddr");
+        let Location { host, port, dbname } = location.clone();
+        settings
+            .extend([("host", host), ("port", port), ("dbname", dbname)].map(|(name, value)| (name.to_owned(), value)));
+        Self::new(settings)
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {

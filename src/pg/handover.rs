@@ -12,7 +12,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::UnixListener;
 use tokio_postgres::config::SslMode;
-use tokio_postgres::{Client, Config, NoTls};
+use tokio_postgres::{AsyncMessage, Client, Config, NoTls};
 use tokio_util::task::AbortOnDropHandle;
 
 /// AuthenticationOk, then ReadyForQuery.
@@ -23,11 +23,19 @@ const WELCOME: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
 pub type Carrier = AbortOnDropHandle<()>;
 
 impl Login {
-    pub(super) async fn into_client(self) -> Result<(Client, Carrier)> {
+    /// `notified` is called for each `NOTIFY` that the connection listens for.
+    pub async fn into_client(self, notified: impl Fn() + Send + 'static) -> Result<(Client, Carrier)> {
         let socket = Welcoming { socket: self.wire.socket, welcome: WELCOME, started: false };
-        let (client, connection) =
+        let (client, mut connection) =
             Config::new().user("-").ssl_mode(SslMode::Disable).connect_raw(socket, NoTls).await?;
-        Ok((client, Carrier::new(tokio::spawn(async move { drop(connection.await) }))))
+        let carry = async move {
+            while let Some(Ok(message)) = std::future::poll_fn(|cx| connection.poll_message(cx)).await {
+                if matches!(message, AsyncMessage::Notification(_)) {
+                    notified();
+                }
+            }
+        };
+        Ok((client, Carrier::new(tokio::spawn(carry))))
     }
 
     /// sqlx takes no socket of ours, so it connects to one in a private folder, which is relayed.

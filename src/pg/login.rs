@@ -45,6 +45,8 @@ pub enum Access {
     Replication,
     /// For the move's state.
     Control,
+    /// With the server's own settings, and through a pooler if need be.
+    Application,
 }
 
 /// A connection that is ready for queries.
@@ -59,7 +61,7 @@ impl Endpoint {
     pub async fn log_in(&self, application: &str, access: Access) -> Result<Login> {
         let mut last = Err(Error::usage("there is no host to connect to"));
         for host in &self.hosts {
-            let late = |_| Err(Error::failed(format!("no answer in {} s", self.connect_timeout.as_secs())));
+            let late = |_| Err(Error::passing(format!("no answer in {} s", self.connect_timeout.as_secs())));
             last = tokio::time::timeout(self.connect_timeout, self.log_in_at(host, application, access))
                 .await
                 .unwrap_or_else(late);
@@ -90,9 +92,12 @@ impl Endpoint {
                 Ok::<_, Error>(Some(wire))
             };
             match attempt.await {
+                Ok(Some(wire)) if access == Access::Application => return Ok(Login { wire, instance: String::new() }),
                 Ok(Some(wire)) => return self.settle_in(wire, access).await,
                 Ok(None) => {}
-                Err(error) if error.message.contains("startup parameter") => return Err(Error::blocked(POOLER)),
+                Err(error) if access != Access::Application && error.message.contains("startup parameter") => {
+                    return Err(Error::blocked(POOLER));
+                }
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
@@ -110,7 +115,7 @@ impl Endpoint {
         let mut tcp = TcpStream::connect((host.address.as_str(), host.port)).await?;
         tcp.set_nodelay(true)?;
         socket2::SockRef::from(&tcp)
-            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3))?;
         if !encrypted {
             return Ok(Some((Wire::new(tcp), None)));
         }
@@ -136,9 +141,14 @@ impl Endpoint {
         let own = match access {
             Access::Read | Access::Replication => "-c search_path=pg_catalog -c default_transaction_read_only=on",
             Access::Write => "-c reshard.driver=on",
-            Access::Control => "",
+            Access::Control | Access::Application => "",
         };
-        let options = format!("{} {SESSION_SETTINGS}{values} {own}", self.get("options").unwrap_or_default());
+        let given = self.get("options").unwrap_or_default();
+        let options = if access == Access::Application {
+            given.to_owned()
+        } else {
+            format!("{given} {SESSION_SETTINGS}{values} {own}")
+        };
         let parameters = [
             ("user", &*self.user),
             ("database", &self.dbname),
@@ -147,7 +157,13 @@ impl Endpoint {
             ("options", &options),
         ];
         let replication = (access == Access::Replication).then_some(("replication", "database"));
-        wire.send(|out| frontend::startup_message(parameters.into_iter().chain(replication), out)).await?;
+        wire.send(|out| {
+            frontend::startup_message(
+                parameters.into_iter().filter(|(_, value)| !value.is_empty()).chain(replication),
+                out,
+            )
+        })
+        .await?;
 
         let must_bind = self.get("channel_binding") == Some("require");
         let mut binding = binding.filter(|_| self.get("channel_binding") != Some("disable"));
@@ -207,7 +223,7 @@ impl Endpoint {
             [_, standby, ..]
                 if standby == "t" && self.get("target_session_attrs").is_some_and(|wanted| wanted != "any") =>
             {
-                Err(Error::failed("the server is a standby"))
+                Err(Error::passing("the server is a standby"))
             }
             [instance, ..] => Ok(Login { wire, instance: instance.clone() }),
             [] => Err(Error::blocked(POOLER)),

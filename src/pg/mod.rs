@@ -25,6 +25,13 @@ use std::str::FromStr;
 /// From 1970, where Unix counts from, to 2000, where PostgreSQL does.
 const EPOCH_MICROS: i64 = 946_684_800_000_000;
 
+/// A connection can go dead with no word from either end.
+pub async fn in_time<T>(place: &str, request: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    const SILENCE: std::time::Duration = std::time::Duration::from_secs(20);
+    let late = |_| Error::passing(format!("{place}: no answer in {} s", SILENCE.as_secs()));
+    tokio::time::timeout(SILENCE, request).await.map_err(late)?
+}
+
 /// A position in a server's log.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lsn(pub u64);

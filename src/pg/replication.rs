@@ -33,14 +33,15 @@ impl Replication {
         self.wire.command(command).await.context(&self.place)
     }
 
-    /// Asks for the stream. A refusal comes as an error from [`Self::buffered`].
+    /// Once this returns, the slot is ours, and nobody can drop or replace it.
     pub async fn start(&mut self, slot: &str, publication: &str, from: Lsn, format: Format) -> Result<()> {
         let options = format!(
             "proto_version '1', publication_names '{publication}', messages 'true', binary '{}'",
             format == Format::Binary
         );
         let command = format!("START_REPLICATION SLOT {slot} LOGICAL {from} ({options})");
-        self.wire.send(|out| frontend::query(&command, out)).await.context(&self.place)
+        self.wire.send(|out| frontend::query(&command, out)).await.context(&self.place)?;
+        self.wire.copy_both().await.context(&self.place)
     }
 
     /// The next event that has been read in full, if any.
@@ -48,7 +49,7 @@ impl Replication {
         let mut data = match self.wire.buffered().context(&self.place)? {
             None => return Ok(None),
             Some(Message::CopyData(body)) => body.into_bytes(),
-            Some(_) => return Err(Error::failed(format!("{}: the server ended the stream", self.place))),
+            Some(_) => return Err(Error::passing(format!("{}: the server ended the stream", self.place))),
         };
         match data.first() {
             Some(b'w') if data.len() > 25 => {

@@ -19,7 +19,7 @@ pub struct Session {
 impl Session {
     /// `place` stands in front of every error, such as "shard s0".
     pub async fn new(login: Login, place: String) -> Result<Self> {
-        let (client, _carrier) = login.into_client().await.context(&place)?;
+        let (client, _carrier) = login.into_client(|| ()).await.context(&place)?;
         Ok(Self { client, place, _carrier })
     }
 
@@ -29,6 +29,11 @@ impl Session {
 
     pub fn place(&self) -> &str {
         &self.place
+    }
+
+    /// For a request that takes no time on a server that is there.
+    pub async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        super::in_time(&self.place, request).await
     }
 
     /// Runs statements in one round trip. Without `BEGIN` they are one transaction.

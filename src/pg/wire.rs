@@ -52,7 +52,7 @@ impl Wire {
     pub(super) async fn fill(&mut self, room: usize) -> Result<usize> {
         self.input.reserve(room);
         match self.socket.read_buf(&mut self.input).await? {
-            0 => Err(Error::failed("the server closed the connection")),
+            0 => Err(Error::passing("the server closed the connection")),
             bytes => Ok(bytes),
         }
     }
@@ -66,21 +66,34 @@ impl Wire {
         }
     }
 
+    /// Waits until the server has begun to stream.
+    pub(super) async fn copy_both(&mut self) -> Result<()> {
+        loop {
+            match Header::parse(&self.input)? {
+                Some(header) if self.input.len() <= header.len() as usize => {}
+                Some(header) if header.tag() == COPY_BOTH_RESPONSE => {
+                    self.input.advance(header.len() as usize + 1);
+                    return Ok(());
+                }
+                Some(_) => match Message::parse(&mut self.input)? {
+                    Some(Message::ErrorResponse(body)) => return Err(server_error(&body)?),
+                    _ => continue,
+                },
+                None => {}
+            }
+            self.fill(4096).await?;
+        }
+    }
+
     /// The next message that has been read in full, if any.
     pub(super) fn buffered(&mut self) -> Result<Option<Message>> {
-        while let Some(header) = Header::parse(&self.input)? {
-            let len = header.len() as usize + 1;
-            if header.tag() == COPY_BOTH_RESPONSE && self.input.len() >= len {
-                self.input.advance(len);
-                continue;
-            }
+        loop {
             match Message::parse(&mut self.input)? {
                 Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
                 Some(Message::ErrorResponse(body)) => return Err(server_error(&body)?),
                 message => return Ok(message),
             }
         }
-        Ok(None)
     }
 }
 

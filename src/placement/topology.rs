@@ -11,7 +11,7 @@ const SMALL_KEYS: usize = 1 << 15;
 /// The most hashes that are spent on them.
 const SMALL_KEY_HASHES: usize = 1 << 19;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
     From,

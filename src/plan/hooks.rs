@@ -44,6 +44,17 @@ impl Hooks {
         })
     }
 
+    /// From the text of a plan file, unless that is broken or describes another move.
+    pub fn of_plan(text: &str, name: &str) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct File {
+            name: String,
+            #[serde(default)]
+            hooks: Section,
+        }
+        Self::read(&toml::from_str::<File>(text).ok().filter(|file| file.name == name)?.hooks).ok()
+    }
+
     /// Tells whether two plans have the same commands, without giving away a secret in one.
     pub fn digest(&self) -> u32 {
         let digest = Sha256::digest(serde_json::json!([self.pause, self.switch, self.resume]).to_string());

@@ -8,18 +8,19 @@ mod placement;
 mod schemes;
 mod settings;
 mod tables;
+mod throttle;
 
 pub use hooks::Hooks;
 pub use map::{KeyTypes, Location, Map};
 pub use settings::suggestion;
 pub use tables::{TableName, TableRule, Tables};
+pub use throttle::{Rate, Rates, Throttle, parse_rate};
 
 use crate::error::Result;
 use crate::placement::{Side, Topology};
 use fault::Fault;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 use std::time::Duration;
 use toml::Spanned;
 
@@ -35,8 +36,7 @@ pub struct Plan {
     pub topology: Topology,
     pub scatter_queries_filtered: bool,
     pub sequences: SequenceMode,
-    /// Per source; `None` is no limit.
-    pub copy_bytes_per_second: Option<NonZeroU64>,
+    pub throttle: Throttle,
     pub cutover: Cutover,
     pub hooks: Hooks,
     /// The file that it was read from.
@@ -81,17 +81,11 @@ struct File {
     from: Spanned<placement::Section>,
     to: Spanned<placement::Section>,
     #[serde(default)]
-    throttle: ThrottleSection,
+    throttle: throttle::Section,
     #[serde(default)]
     cutover: CutoverSection,
     #[serde(default)]
     hooks: hooks::Section,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ThrottleSection {
-    copy: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
@@ -163,10 +157,7 @@ impl Plan {
             topology,
             scatter_queries_filtered: filtered.transpose()?.is_some(),
             sequences,
-            copy_bytes_per_second: file
-                .throttle
-                .copy
-                .map_or(Ok(NonZeroU64::new(100_000_000)), |rate| settings::rate(&rate))?,
+            throttle: Throttle::read(&file.throttle)?,
             cutover: Cutover {
                 max_lag: settings::duration(&file.cutover.max_lag, Duration::from_secs(1))?,
                 max_pause: settings::duration(&file.cutover.max_pause, Duration::from_millis(500))?,

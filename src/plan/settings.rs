@@ -1,8 +1,6 @@
-//! Single values of a plan: names, words, rates, durations and variables.
+//! Single values of a plan: names, words, durations and variables.
 
 use super::{Fault, Text};
-use bytesize::ByteSize;
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 /// The name of a move or a shard.
@@ -33,18 +31,6 @@ pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> 
     let scored = known.into_iter().map(|name| (strsim::jaro_winkler(&typed, &name.to_lowercase()), name));
     let (_, nearest) = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0))?;
     Some(format!("; did you mean `{nearest}`?"))
-}
-
-pub fn rate(text: &Text) -> Result<Option<NonZeroU64>, Fault> {
-    let rate = text.get_ref().trim().to_lowercase();
-    if rate == "off" {
-        return Ok(None);
-    }
-    let size = rate.strip_suffix("/s").unwrap_or(&rate).trim();
-    match size.parse::<ByteSize>() {
-        Ok(size) if size >= ByteSize::kb(1) => Ok(NonZeroU64::new(size.as_u64())),
-        _ => Err(Fault::at(text, "expected a rate of 1kB/s or more, such as \"100MB/s\", or \"off\"")),
-    }
 }
 
 pub fn duration(text: &Option<Text>, default: Duration) -> Result<Duration, Fault> {

@@ -44,6 +44,7 @@ async fn merge(survey: &Survey<'_>, sources: &[&Shard], table: &Table, unique: &
     let query = format!(
         "SELECT convert_to(ROW({values})::text, 'UTF8'), {to_key} FROM ONLY {name} t WHERE num_nulls({values}) = 0 ORDER BY 1"
     );
+    fleet.throttle.clear().await;
     let mut readers = each(sources, |shard| Reader::open(&shard.session, &query, FORMAT)).await?;
     let mut meters: Vec<_> = sources.iter().map(|shard| fleet.meter(shard.id)).collect();
     // The next value of each source, with the shard that its row goes to.
@@ -57,7 +58,7 @@ async fn merge(survey: &Survey<'_>, sources: &[&Shard], table: &Table, unique: &
             let owner = table.owner(fleet.topology(), Side::To, FORMAT.value(fields, 1)?.as_deref());
             heads[index] = Some((FORMAT.value(fields, 0)?.unwrap_or_default().into_owned(), owner));
             if meters[index].count(&row) {
-                meters[index].pay().await;
+                meters[index].pay().await?;
             }
         }
         let least = heads.iter().flatten().map(|(value, _)| value).min();

@@ -2,31 +2,9 @@
 
 use super::{Shard, Survey};
 use crate::catalog::Legacy;
-use crate::error::Result;
-use crate::pg::Session;
-use crate::placement::{Scheme, Side, Spec};
-use serde::Deserialize;
+use crate::fleet::Tenancy;
+use crate::placement::{Scheme, Side};
 use std::collections::BTreeMap;
-
-/// What the last move to use a shard left there.
-#[derive(Deserialize)]
-pub struct Earlier {
-    epoch: Option<i64>,
-    move_name: String,
-    name: String,
-    active: bool,
-    departed: BTreeMap<String, String>,
-    /// The one that owns writes.
-    placement: Option<Spec>,
-}
-
-impl Earlier {
-    pub async fn read(session: &Session) -> Result<Self> {
-        session
-            .json("SELECT to_jsonb(s) - 'map' || jsonb_build_object('placement', map -> writes) FROM reshard.shard s")
-            .await
-    }
-}
 
 pub fn legacy(survey: &Survey, shard: &Shard) -> Legacy {
     let Some(earlier) = &shard.server.earlier else { return Legacy::default() };
@@ -48,9 +26,10 @@ pub fn check(survey: &Survey) {
     }
 }
 
-fn contradiction(survey: &Survey, shard: &Shard, earlier: &Earlier) -> Option<(String, &'static str)> {
+fn contradiction(survey: &Survey, shard: &Shard, earlier: &Tenancy) -> Option<(String, &'static str)> {
     let (topology, name) = (survey.fleet.topology(), survey.name(shard));
-    let (from, published) = (topology.placement(Side::From).spec(), earlier.placement.as_ref()?);
+    let (from, published) =
+        (topology.placement(Side::From).spec(), &earlier.placements.as_ref()?[earlier.writes? as usize]);
     if !topology.serves(Side::From, shard.id) {
         return None;
     }

@@ -118,10 +118,11 @@ async fn rows_together(
         joined(key),
     );
     let (fleet, topology, format, mut named) = (survey.fleet, survey.fleet.topology(), Format::Text, 0);
+    fleet.throttle.clear().await;
     let (mut reader, mut meter) = (Reader::open(&shard.session, &query, format).await?, fleet.meter(shard.id));
     while let Some(row) = reader.next().await? {
         if meter.count(&row) {
-            meter.pay().await;
+            meter.pay().await?;
         }
         let value = |index| format.value(format.fields(&row)?, index);
         let owner = |table: &Table, side, index| {

@@ -5,6 +5,8 @@ mod earlier;
 mod findings;
 mod foreign_keys;
 mod keys;
+mod production;
+mod publications;
 mod rows;
 mod sequences;
 mod servers;
@@ -12,6 +14,7 @@ mod shapes;
 mod tables;
 
 pub use findings::{Finding, Findings};
+pub use publications::cleanup_warnings;
 
 use crate::catalog::{Catalog, Layout, Table};
 use crate::error::{Error, Result};
@@ -70,6 +73,7 @@ pub async fn before_start(fleet: &Fleet, loaded_targets_allowed: bool) -> Result
     let layout = survey.layout().await?;
     keys::check(&survey, &layout);
     earlier::check(&survey);
+    production::check(&survey, &layout).await?;
     let (_, loaded) = tokio::try_join!(servers::check(&survey), async {
         rows::check(&survey, &layout).await?;
         collisions::check(&survey, &layout).await?;

@@ -63,18 +63,19 @@ async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file:
         }
         _ => return Ok(()),
     };
-    let throttle = fleet.throttle(shard.id);
-    fleet.progress.update(|reading| reading.total += u64::from(file.pages) * u64::from(file.page_bytes));
-    for pages in throttle.ranges(file, 0..file.pages) {
-        let bytes = pages.len() as u64 * u64::from(file.page_bytes);
+    // Values that are stored out of line are not read.
+    let file = File { bytes: u64::from(file.pages) * u64::from(file.page_bytes), ..file };
+    fleet.progress.update(|reading| reading.total += file.bytes);
+    let mut left = 0..file.pages;
+    while let Some(pages) = fleet.throttle.next_range(shard.id, file, &mut left).await {
         let query = format!(
             "SELECT DISTINCT {from_key}, {to_key} IS NULL FROM ONLY {} t WHERE {} AND {suspects}",
             table.sql(),
             catalog::in_pages(&pages)
         );
-        let (rows, ()) = tokio::join!(shard.session.query(&query, &[]), throttle.take(bytes));
-        fleet.progress.update(|reading| reading.done += bytes);
-        for row in rows? {
+        let rows = shard.session.query(&query, &[]).await?;
+        fleet.progress.update(|reading| reading.done += file.bytes_in(&pages));
+        for row in rows {
             let key: Option<&str> = row.get(0);
             let unplaced =
                 (row.get(1) && table.owner_from(topology, Side::To, None, shard.id).is_none()).then_some(Side::To);

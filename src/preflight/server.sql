@@ -33,4 +33,6 @@ SELECT json_build_object(
           AND ('pg_class'::regclass::oid, oid) NOT IN (TABLE extension_member)
     ) used(role, owns) GROUP BY role),
     'extensions', ARRAY(SELECT extname FROM pg_extension WHERE extname <> 'plpgsql'),
-    'has_moved', to_regclass('reshard.shard') IS NOT NULL)
+    'any_standby', current_setting('synchronous_standby_names') LIKE '%*%',
+    'bounds_slots', current_setting('max_slot_wal_keep_size') <> '-1',
+    'hides_replicas', EXISTS (SELECT FROM pg_stat_replication r JOIN pg_stat_activity a USING (pid) WHERE a.datid IS NULL AND r.state IS NULL))

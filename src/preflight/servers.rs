@@ -1,9 +1,8 @@
 //! Servers and roles. A rollback streams from every shard, so each must be fit to.
 
-use super::earlier::Earlier;
 use super::{Shard, Survey};
 use crate::error::Result;
-use crate::fleet::each;
+use crate::fleet::{Tenancy, each};
 use crate::pg::{Access, Session, programs, sql};
 use crate::schema::dump;
 use serde::Deserialize;
@@ -31,18 +30,20 @@ pub struct Server {
     /// Those that own an object or hold a grant, each with whether it owns one.
     roles_in_use: Vec<(String, bool)>,
     extensions: Vec<String>,
-    has_moved: bool,
+    /// `synchronous_standby_names` has `*`.
+    any_standby: bool,
+    /// `max_slot_wal_keep_size` is set.
+    pub bounds_slots: bool,
+    /// It has physical replicas whose lag this role cannot see.
+    pub hides_replicas: bool,
     #[serde(skip)]
-    pub earlier: Option<Earlier>,
+    pub earlier: Option<Tenancy>,
 }
 
 impl Server {
     pub async fn read(session: &Session) -> Result<Self> {
-        let mut server: Self = session.json(include_str!("server.sql")).await?;
-        if server.has_moved {
-            server.earlier = Some(Earlier::read(session).await?);
-        }
-        Ok(server)
+        let (server, earlier) = tokio::try_join!(session.json(include_str!("server.sql")), Tenancy::read(session))?;
+        Ok(Self { earlier, ..server })
     }
 }
 
@@ -88,6 +89,11 @@ fn settings(survey: &Survey, shard: &Shard) {
         format!("has wal_level = {}", server.wal_level),
         "Run ALTER SYSTEM SET wal_level = logical, and restart the server.",
     );
+    require(
+        !server.any_standby,
+        "has * in synchronous_standby_names, so it would take the move's stream for a synchronous standby".into(),
+        "Name the standbys there.",
+    );
     let encoding =
         format!("has the encoding {}, and {} has {}", server.encoding, survey.name(leader), leader.server.encoding);
     require(server.encoding == leader.server.encoding, encoding, "Create its database with the same encoding.");
@@ -123,7 +129,7 @@ fn settings(survey: &Survey, shard: &Shard) {
     }
     // One for the stream, and one that exports snapshots.
     let streams = 2 * together.clone().count();
-    let connections = together.map(|shard| 8 + 4 * survey.fleet.topology().neighbours(shard.id).len()).sum();
+    let connections = together.map(|shard| 11 + 4 * survey.fleet.topology().neighbours(shard.id).len()).sum();
     for (free, needed, setting) in [
         (server.free_slots, streams, "max_replication_slots"),
         (server.free_senders, streams, "max_wal_senders"),

@@ -99,6 +99,9 @@ async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     let session = mv.writer(shard, "schema").await?;
     session.batch(&format!("{SETTINGS}; SET synchronous_commit = off")).await?;
     for batch in statements.chunks(if part == Part::Tables { TABLES_BATCH } else { 1 }) {
+        if part != Part::Tables {
+            mv.throttle.clear().await;
+        }
         if batch.len() > 1 && execute(mv, &session, batch).await.is_ok() {
             continue;
         }

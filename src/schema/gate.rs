@@ -4,7 +4,8 @@
 //! owns writes, plus a [`Mode`].
 
 use super::guard;
-use crate::fleet::Move;
+use crate::error::Result;
+use crate::fleet::{Move, each};
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 use crate::plan::{KeyTypes, Location, Map};
@@ -12,7 +13,7 @@ use crate::state::State;
 use serde_json::json;
 use std::collections::BTreeMap;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Mode {
     Open = 1,
     /// Like open, but a writer that would have to wait for a switch is turned away with `40001`.
@@ -21,10 +22,34 @@ pub enum Mode {
     Closed = 3,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gate {
+    pub epoch: i64,
+    pub writes: Side,
+    pub mode: Mode,
+}
+
+impl Gate {
+    pub fn of(state: &State, mode: Mode) -> Self {
+        Self { epoch: state.epoch, writes: state.writes(), mode }
+    }
+
+    fn from_value(value: i64) -> Self {
+        let mode = [Mode::Closed, Mode::Open, Mode::Draining, Mode::Closed][value as usize & 3];
+        Self { epoch: value >> 3, writes: Side::BOTH[value as usize >> 2 & 1], mode }
+    }
+}
+
 /// It takes effect at once, and survives a crash once its transaction has committed.
 pub fn set(state: &State, mode: Mode) -> String {
-    let side = if state.writes() == Side::To { 4 } else { 0 };
-    format!("SELECT setval('reshard.gate', {})", state.epoch * 8 + side + mode as i64)
+    format!("SELECT setval('reshard.gate', {})", state.epoch * 8 + state.writes() as i64 * 4 + mode as i64)
+}
+
+/// The gates of the shards under this term. One that is ahead of its map, which did not commit, counts as closed.
+pub async fn read(mv: &Move) -> Result<Vec<Gate>> {
+    let query =
+        "SELECT last_value | CASE WHEN last_value >> 3 = epoch THEN 0 ELSE 3 END FROM reshard.gate, reshard.shard";
+    each(&mv.held, async |&shard| Ok(Gate::from_value(mv.session(shard).json(query).await?))).await
 }
 
 /// What `reshard.map` gives once a state is published, but for the lease.
@@ -55,7 +80,11 @@ fn locations(mv: &Move) -> BTreeMap<String, Location> {
 pub fn announce(mv: &Move, shard: ShardId, state: &State) -> String {
     let (id, map) = (sql::literal(&mv.id), sql::literal(&json!(map(mv, state)).to_string()));
     let functions = guard::functions(mv, &mv.layout, shard, None);
-    format!("UPDATE reshard.shard SET map_move_id = {id}, map = {map}; {functions}; {}", publish(mv, state))
+    let layout = sql::literal(&json!(mv.layout).to_string());
+    format!(
+        "UPDATE reshard.shard SET map_move_id = {id}, map = {map}, layout = {layout}; {functions}; {}",
+        publish(mv, state)
+    )
 }
 
 /// The statements that make a shard's gate, and the part of its map that changes, agree with the state.

@@ -2,23 +2,26 @@
 
 use super::guard::{self, Duty};
 use crate::error::Result;
+use crate::failpoint;
 use crate::fleet::Move;
-use crate::pg::sql;
+use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
 use tokio_postgres::error::SqlState;
 
 /// Leaves guards that hold `side` to be the owner for good, and frees the shard for the next move.
 pub async fn settle(mv: &Move, shard: ShardId, side: Side) -> Result<()> {
     mv.run(shard, &guard::functions(mv, &mv.layout, shard, Some(side))).await?;
+    failpoint::reach("settle: functions");
     guard::set_triggers(mv, shard, Duty::Settled(side)).await?;
-    let departed = serde_json::to_string(&guard::departed(mv.topology(), &mv.layout, shard, side))?;
-    mv.run(shard, &format!("UPDATE reshard.shard SET departed = {}", sql::literal(&departed))).await?;
-    free(mv, shard).await
+    failpoint::reach("settle: triggers");
+    free(mv, shard, side).await
 }
 
-async fn free(mv: &Move, shard: ShardId) -> Result<()> {
-    let tables = "reshard.flow, reshard.unsettled, reshard.known, reshard.copied, reshard.dirty, reshard.pending, reshard.created";
-    mv.run(shard, &format!("TRUNCATE {tables}; UPDATE reshard.shard SET active = false")).await
+/// `reshard.known` stays, for a later `complete` to find the tables by.
+async fn free(mv: &Move, shard: ShardId, side: Side) -> Result<()> {
+    let tables = "reshard.flow, reshard.unsettled, reshard.copied, reshard.dirty, reshard.pending, reshard.created";
+    let departed = sql::literal(&serde_json::to_string(&guard::departed(mv.topology(), &mv.layout, shard, side))?);
+    mv.run(shard, &format!("TRUNCATE {tables}; UPDATE reshard.shard SET active = false, departed = {departed}")).await
 }
 
 /// Leaves the shard as the move found it, which is with guards only if an earlier move left some.
@@ -26,13 +29,23 @@ pub async fn restore(mv: &Move, shard: ShardId) -> Result<()> {
     if mv.session(shard).text("SELECT inherited FROM reshard.shard").await? == "t" {
         return settle(mv, shard, Side::From).await;
     }
-    guard::set_triggers(mv, shard, Duty::None).await?;
-    match mv.alter(shard, "reshard.gate", include_str!("uninstall.sql")).await {
+    match remove(mv, shard).await {
         Err(error) if error.is(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => {
             tracing::warn!("{error}; so the functions of schema reshard stay");
             mv.run(shard, &guard::functions(mv, &mv.layout, shard, Some(Side::From))).await?;
-            free(mv, shard).await
+            free(mv, shard, Side::From).await
         }
         removed => removed,
     }
+}
+
+pub async fn remove(mv: &Move, shard: ShardId) -> Result<()> {
+    guard::set_triggers(mv, shard, Duty::None).await?;
+    failpoint::reach("remove: triggers");
+    mv.alter(shard, "reshard.gate", include_str!("uninstall.sql")).await
+}
+
+/// What would make [`remove`] fail.
+pub async fn dependents(session: &Session) -> Result<Vec<String>> {
+    Ok(session.texts(include_str!("dependents.sql")).await?.into_iter().flatten().collect())
 }

@@ -1,8 +1,10 @@
 //! The state of a move, and the control database that keeps it.
 
+mod steering;
 mod store;
 mod wishes;
 
+pub use steering::{Override, Steering};
 pub use store::{Record, Store};
 pub use wishes::{Answer, Goal, Posted, Request, Wish};
 
@@ -11,7 +13,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct State {
     pub stage: Stage,
     /// Rises each time that the map changes.
@@ -24,12 +26,28 @@ pub struct State {
     pub aligned: bool,
     pub verified_at: Option<Timestamp>,
     pub upkeep: Upkeep,
+    pub owed: Owed,
+    /// The move has ended with rows kept or a shard out of reach, and the same command can still clean up.
+    pub leftovers: bool,
 }
 
-/// What is next to do about a change of the shards' tables. No switch begins until it is done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The hooks that must still run for the last switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Owed {
+    Nothing,
+    Resume,
+    /// And then `resume`.
+    Switch,
+}
+
+/// What is next to do about a gap in a stream, or a change of the shards' tables. No switch begins until it is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Upkeep {
+    /// The reverse stream has a gap, and waits for a person.
+    Broken,
+    Reslot,
     Adapt,
     Reset,
     Recopy,
@@ -38,7 +56,7 @@ pub enum Upkeep {
 }
 
 /// Finer than [`Phase`], which is what users see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     Preparing,
@@ -50,7 +68,7 @@ pub enum Stage {
     WritesSwitched,
     Completing { keep_rows: bool },
     Completed,
-    Aborting { copied: bool },
+    Aborting,
     Aborted,
 }
 
@@ -84,13 +102,15 @@ impl State {
             aligned: true,
             verified_at: None,
             upkeep: Upkeep::Done,
+            owed: Owed::Nothing,
+            leftovers: false,
         }
     }
 
     pub fn phase(&self) -> Phase {
         match self.stage {
             // An abort that is under way has begun to remove the copies.
-            Stage::Preparing | Stage::Copying | Stage::Aborting { .. } => Phase::Copying,
+            Stage::Preparing | Stage::Copying | Stage::Aborting => Phase::Copying,
             Stage::CatchingUp => Phase::CatchingUp,
             Stage::Verifying => Phase::Verifying,
             Stage::Verified => Phase::Verified,

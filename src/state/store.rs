@@ -1,7 +1,7 @@
 //! The control database. One connection carries the driver's seat and all its writes, so a driver
 //! that has lost the seat can record nothing.
 
-use super::State;
+use super::{State, Steering};
 use crate::catalog::Layout;
 use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::{self, LOCK_CLASS, Reading};
@@ -10,6 +10,7 @@ use crate::plan::{Plan, Tables};
 use serde::Deserialize;
 use serde_json::Value;
 use sqlx::PgConnection;
+use sqlx::migrate::MigrateError;
 use sqlx::types::Json;
 use tokio::sync::Mutex;
 
@@ -23,6 +24,7 @@ pub struct Record {
     pub layout: Layout,
     pub state: State,
     pub progress: Reading,
+    pub steering: Box<Steering>,
     pub blocked_reason: Option<String>,
     /// The reason is not one that passes by itself.
     pub needs_person: bool,
@@ -48,12 +50,22 @@ impl Store {
         Ok(Self { connection: Mutex::new(connection), name: plan.name.clone(), essence: plan.essence(), _carrier })
     }
 
+    /// For a request that takes no time on a server that is there.
+    pub async fn in_time<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        crate::pg::in_time("control database", request).await
+    }
+
+    pub(super) async fn is_migrated(&self) -> Result<bool> {
+        let query = sqlx::query_scalar("SELECT to_regclass('reshard.move') IS NOT NULL");
+        Ok(query.fetch_one(&mut *self.connection.lock().await).await?)
+    }
+
     /// `None` for a move that has not started. Refuses a plan that has changed since it did.
     pub async fn load(&self) -> Result<Option<Record>> {
-        let connection = &mut *self.connection.lock().await;
-        if !sqlx::query_scalar("SELECT to_regclass('reshard.move') IS NOT NULL").fetch_one(&mut *connection).await? {
+        if !self.is_migrated().await? {
             return Ok(None);
         }
+        let connection = &mut *self.connection.lock().await;
         let query = sqlx::query_scalar(include_str!("load.sql")).bind(&self.name).bind(SEAT_CLASS);
         let Some(Json::<Record>(record)) = query.fetch_optional(connection).await? else { return Ok(None) };
         let tables = |essence: &Value| serde_json::from_value::<Tables>(essence["tables"].clone());
@@ -96,7 +108,10 @@ impl Store {
         migrator.create_schema("reshard");
         migrator.dangerous_set_table_name("reshard.migrations");
         let migrated = migrator.run_direct(None, &mut *self.connection.lock().await, false).await;
-        migrated.map_err(|error| Error::blocked(format!("control database: {error}")))
+        migrated.map_err(|error| match error {
+            MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
+            _ => Error::blocked(format!("control database: {error}")),
+        })
     }
 
     pub async fn create(&self, layout: &Layout, state: &State) -> Result<()> {
@@ -123,8 +138,11 @@ impl Store {
         Ok(())
     }
 
+    /// It follows the clock, so that it still rises after a failover has taken the record back in time.
     pub async fn next_term(&self) -> Result<i64> {
-        let query = sqlx::query_scalar("UPDATE reshard.move SET term = term + 1 WHERE name = $1 RETURNING term");
+        let query = sqlx::query_scalar(
+            "UPDATE reshard.move SET term = greatest(term + 1, extract(epoch FROM clock_timestamp()) * 1000) WHERE name = $1 RETURNING term",
+        );
         Ok(query.bind(&self.name).fetch_one(&mut *self.connection.lock().await).await?)
     }
 
@@ -141,6 +159,21 @@ impl Store {
         let (reason, needs_person) =
             (error.map(|error| &error.message), error.is_some_and(|error| error.kind != Kind::Failed));
         query.bind(&self.name).bind(reason).bind(needs_person).execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    /// Forgets a reason that has passed by itself.
+    pub async fn clear_passing(&self) -> Result<()> {
+        let query = "UPDATE reshard.move SET blocked_reason = NULL WHERE name = $1 AND blocked_reason IS NOT NULL AND NOT needs_person";
+        sqlx::query(query).bind(&self.name).execute(&mut *self.connection.lock().await).await?;
+        Ok(())
+    }
+
+    /// Removes the record of a move that has ended.
+    pub async fn forget(&self) -> Result<()> {
+        let connection = &mut *self.connection.lock().await;
+        sqlx::query("DELETE FROM reshard.move WHERE name = $1").bind(&self.name).execute(&mut *connection).await?;
+        sqlx::raw_sql(include_str!("forget.sql")).execute(connection).await?;
         Ok(())
     }
 

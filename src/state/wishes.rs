@@ -10,7 +10,7 @@ use sqlx::types::Json;
 /// With a wish's id, the lock that its command holds for as long as it lives.
 const WISH_CLASS: i32 = LOCK_CLASS + 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Goal {
     CaughtUp,
@@ -20,7 +20,7 @@ pub enum Goal {
     Completed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Wish {
     /// `run` with no goal: as far as `verified`, and then stream.
@@ -31,12 +31,25 @@ pub enum Wish {
     },
     SwitchReads,
     SwitchWrites,
+    Rehearse,
     Rollback,
     Complete {
         keep_rows: bool,
         force: bool,
     },
-    Abort,
+    Abort {
+        force: bool,
+    },
+}
+
+impl Wish {
+    /// Whether it may run the hooks.
+    pub fn switches_writes(self) -> bool {
+        matches!(
+            self,
+            Self::SwitchWrites | Self::Rehearse | Self::Rollback | Self::Reach(Goal::WritesSwitched | Goal::Completed)
+        )
+    }
 }
 
 /// A wish, with the limits of the plan as its command read it.
@@ -44,6 +57,8 @@ pub enum Wish {
 pub struct Request {
     pub wish: Wish,
     pub cutover: Cutover,
+    /// The [digest](crate::plan::Hooks::digest) of its hooks.
+    pub hooks: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,9 +1,12 @@
 //! Writing a source's folded changes to one target, in one transaction with the flow's position.
 
+use super::conflict;
 use super::fold::Fold;
 use super::stages::{self, TableStage};
 use super::statements::{self, Set, Shape};
+use crate::catalog::Table;
 use crate::error::{Context, Error, Kind, Result};
+use crate::failpoint;
 use crate::fleet::Move;
 use crate::pg::copy::Format;
 use crate::pg::{Lsn, Session, sql};
@@ -17,7 +20,7 @@ use tokio_postgres::Statement;
 use tokio_postgres::error::SqlState;
 
 /// A row from another source may hold a unique value that its own stream is about to free.
-const CONFLICT_PATIENCE: Duration = Duration::from_secs(30);
+const CONFLICT_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Applier {
     mv: Arc<Move>,
@@ -70,10 +73,7 @@ impl Applier {
             if let Some(index) = misfit {
                 self.give_up(index, &format!("it no longer takes the source's changes ({error})"));
             } else if !passing || Instant::now() > deadline {
-                let table =
-                    table.map(|index| format!(", table {}", self.mv.layout.tables[index].name)).unwrap_or_default();
-                return Err(error)
-                    .context(format_args!("applying changes from shard {}{table}", self.mv.name(self.source)));
+                return Err(self.explain(error, table, &fold).await);
             } else if std::mem::replace(&mut careful, true) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -85,7 +85,39 @@ impl Applier {
             "UPDATE reshard.flow SET position = greatest(position, '{position}') WHERE source = {}",
             self.mv.literal(self.source)
         );
-        self.session.batch(&format!("{}; {advance}; COMMIT", std::mem::take(&mut self.records).join(";"))).await
+        self.session.batch(&format!("{}; {advance}; COMMIT", std::mem::take(&mut self.records).join(";"))).await?;
+        if fold.bytes > 0 {
+            failpoint::reach("stream: one target committed");
+        }
+        Ok(())
+    }
+
+    /// Runs each kind of change on no rows, which takes the same rights and locks as on any.
+    pub async fn prove(&self, table: &Table) -> Result<()> {
+        let (client, source) = (self.session.client(), self.mv.literal(self.source));
+        for Set { shape, arrays, .. } in statements::empty_sets(table) {
+            let statement = statements::statement(table, shape, self.format, &source);
+            client.execute_raw(&statement, &arrays).await.context(self.session.place())?;
+        }
+        Ok(())
+    }
+
+    async fn explain(&self, mut error: Error, table: Option<usize>, fold: &Fold) -> Error {
+        let (source, mut place) = (self.mv.name(self.source), String::new());
+        if let Some(index) = table {
+            let table = &self.mv.layout.tables[index];
+            place = format!(", table {}", table.name);
+            let rows = async {
+                self.session.batch("ROLLBACK; RESET enable_hashjoin; RESET enable_seqscan").await?;
+                conflict::find(&self.session, table, &fold.tables[&index], self.format).await
+            };
+            if error.is_collision()
+                && let Ok(Some([new, old])) = rows.await
+            {
+                error.message += &format!("\n    Row {new} from {source} meets row {old}.");
+            }
+        }
+        Error { message: format!("applying changes from shard {source}{place}: {error}"), ..error }
     }
 
     fn give_up(&mut self, index: usize, why: &str) {

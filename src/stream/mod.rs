@@ -4,6 +4,7 @@
 
 mod apply;
 mod change;
+mod conflict;
 mod fold;
 mod reader;
 mod route;
@@ -15,24 +16,30 @@ mod statements;
 pub use source::Source;
 pub use statements::mark_dirty;
 
-use crate::error::{Error, Result};
+use crate::catalog::Table;
+use crate::error::{Context, Error, Result};
 use crate::fleet::{Move, each};
 use crate::pg::Lsn;
 use crate::placement::{ShardId, Side};
 use slots::{Snapshot, Waiting};
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::watch;
 
 /// The longest that a source is held for its targets to reach a snapshot.
 const HOLD_DEADLINE: Duration = Duration::from_secs(120);
 
+/// They are about a second apart.
+const TREND_SAMPLES: usize = 4;
+
 /// Dropping it stops the streams at once, which loses nothing.
 pub struct Streams {
     mv: Arc<Move>,
     sources: Vec<Source>,
     fault: watch::Sender<Option<Error>>,
+    /// The latest, since it was last low.
+    high_lags: Mutex<VecDeque<Duration>>,
 }
 
 /// Sources whose targets stand at exactly a snapshot. They stay held until [`Self::release`], also
@@ -42,7 +49,7 @@ pub struct Hold<'a>(Vec<&'a Source>);
 
 impl Streams {
     pub fn new(mv: Arc<Move>) -> Self {
-        Self { mv, sources: Vec::new(), fault: watch::Sender::new(None) }
+        Self { mv, sources: Vec::new(), fault: watch::Sender::new(None), high_lags: Mutex::default() }
     }
 
     /// Starts those that are not running yet.
@@ -74,6 +81,7 @@ impl Streams {
     pub async fn hold(&self, shards: &[ShardId]) -> Result<(Hold<'_>, Vec<Snapshot>)> {
         let mut waiting = Waiting::new();
         loop {
+            self.mv.throttle.clear().await;
             self.catch_up(shards).await?;
             let hold = Hold(shards.iter().map(|&shard| self.source(shard)).collect());
             // The streams stop first, so that none can pass a snapshot before its position is known.
@@ -98,18 +106,50 @@ impl Streams {
         }
     }
 
+    pub fn are_open(&self) -> bool {
+        !self.sources.is_empty()
+    }
+
+    /// Shows that the shards which would receive if `side` owned writes can take its changes.
+    pub async fn prove(&self, side: Side) -> Result<()> {
+        let (mv, topology) = (&self.mv, self.mv.topology());
+        let on_target = async |target| {
+            let sources: Vec<_> =
+                topology.all().filter(|&source| topology.targets(side, source).contains(&target)).collect();
+            let applier = apply::Applier::connect(mv.clone(), sources[0], target, BTreeSet::new()).await?;
+            let sent = |table: &&Arc<Table>| sources.iter().any(|&source| table.flows(topology, side, source, target));
+            each(mv.layout.tables.iter().filter(sent), async |table| {
+                applier.prove(table).await.context(format_args!("the way back does not work for table {}", table.name))
+            })
+            .await
+        };
+        let late = |_| Error::failed("the way back does not work: a table that it writes is locked");
+        tokio::time::timeout(mv.plan.cutover.timeout, each(topology.receivers(side), on_target))
+            .await
+            .map_err(late)?
+            .map(drop)
+    }
+
     /// Keeps the lag in the progress current, until a stream fails.
-    pub async fn watch(&self) -> Error {
+    pub async fn watch(&self, max_lag: Duration) -> Error {
         let measuring = async {
             loop {
                 tokio::time::sleep(Duration::from_millis(250)).await;
-                match each(&self.sources, Source::lag).await {
-                    Ok(lags) => self
-                        .mv
-                        .progress
-                        .update(|reading| reading.lag_seconds = lags.iter().max().map(Duration::as_secs_f64)),
+                let lags = match each(&self.sources, Source::lag).await {
+                    Ok(lags) => lags,
                     Err(error) => return error,
-                }
+                };
+                let worst = lags.into_iter().zip(&self.sources).max_by_key(|(lag, _)| *lag);
+                let behind = worst.filter(|(lag, _)| self.is_losing_ground(*lag, max_lag)).map(|(lag, source)| {
+                    format!(
+                        "the stream from shard {} is not keeping up: it is {} s behind, and not gaining",
+                        self.mv.name(source.shard),
+                        lag.as_secs()
+                    )
+                });
+                self.mv.progress.update(|reading| {
+                    (reading.lag_seconds, reading.behind) = (worst.map(|(lag, _)| lag.as_secs_f64()), behind);
+                });
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }
         };
@@ -118,6 +158,16 @@ impl Streams {
             error = first_fault(&self.fault) => error,
             error = measuring => error,
         }
+    }
+
+    /// Whether the lag has been over `max_lag` for some time, and is no lower than it was then.
+    fn is_losing_ground(&self, lag: Duration, max_lag: Duration) -> bool {
+        let mut lags = self.high_lags.lock().expect("no panic under this lock");
+        lags.push_back(lag);
+        if lag <= max_lag {
+            lags.clear();
+        }
+        lags.len() > TREND_SAMPLES && lags.pop_front() <= Some(lag)
     }
 }
 

@@ -13,6 +13,7 @@
 use super::apply::Applier;
 use super::route::Router;
 use crate::error::Result;
+use crate::failpoint;
 use crate::pg::Lsn;
 use crate::pg::pgoutput::{self, Message};
 use crate::pg::replication::{Event, Replication};
@@ -147,6 +148,7 @@ impl Reader {
                 self.links.iter().map(|link| link.reached).min_by_key(|reached| reached.position).unwrap_or(self.read);
             applied.send_if_modified(|old| std::mem::replace(old, lowest) != lowest);
             let flushed = self.links.iter().map(|link| link.flushed).min().unwrap_or_default();
+            let flushed = if failpoint::broken("acknowledgement") { self.read.position } else { flushed };
             if flushed > self.acknowledged || now >= self.feedback_due {
                 self.connection.acknowledge(flushed).await?;
                 (self.acknowledged, self.feedback_due) = (flushed, now + FEEDBACK);

@@ -1,28 +1,34 @@
 //! Replication slots, and the record that each target keeps of what it has had from one.
 
-use super::stages::{self, TableStage};
 use crate::error::{Error, Result};
+use crate::failpoint;
 use crate::fleet::{Move, each};
 use crate::pg::replication::Replication;
 use crate::pg::{Lsn, Session, sql};
-use crate::placement::{ShardId, Side};
+use crate::placement::ShardId;
 use std::time::{Duration, Instant};
 
 /// A new slot waits for every transaction that has written. Each try waits this long for one of them.
 const SLOT_WAIT: &str = "SET lock_timeout = '5s'";
+/// A promoted standby has the same system identifier as its primary, and another of these.
+const TIMELINE: &str = "left(pg_walfile_name(pg_current_wal_lsn()), 8)";
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// All that the source committed before this is accounted for on the target.
 pub async fn position(mv: &Move, source: ShardId, target: ShardId) -> Result<Lsn> {
-    let query = format!("SELECT position FROM reshard.flow WHERE source = {}", mv.literal(source));
     let lost = || {
-        Error::blocked(format!("shard {} has lost its record of what shard {} sent", mv.name(target), mv.name(source)))
+        Error::passing(format!("shard {} has lost its record of what shard {} sent", mv.name(target), mv.name(source)))
     };
-    mv.session(target).texts(&query).await?.pop().flatten().ok_or_else(lost)?.parse()
+    known_position(mv, source, target).await?.ok_or_else(lost)
+}
+
+async fn known_position(mv: &Move, source: ShardId, target: ShardId) -> Result<Option<Lsn>> {
+    let query = format!("SELECT position FROM reshard.flow WHERE source = {}", mv.literal(source));
+    mv.session(target).texts(&query).await?.pop().flatten().map(|position| position.parse()).transpose()
 }
 
 /// Gives a source a new slot, and each of its targets a flow that starts there. The source must be
-/// published already, and must not yet have taken any write that only its slot knows of.
+/// published already, and whatever it has taken before must be accounted for some other way.
 pub async fn create(mv: &Move, source: ShardId) -> Result<()> {
     drop_slot(mv, source).await?;
     let mut waiting = Waiting::new();
@@ -32,14 +38,14 @@ pub async fn create(mv: &Move, source: ShardId) -> Result<()> {
             None => waiting.again(mv, source).await?,
         }
     };
-    each(mv.topology().neighbours(source), async |target| {
-        let copied = mv.layout.tables.iter().filter(|table| table.targets(mv.topology(), Side::From, source).contains(&target));
-        let (name, stages) = (mv.literal(source), stages::set(mv, source, copied.map(|table| &**table), TableStage::Copying));
-        let flow = format!("INSERT INTO reshard.flow VALUES ({name}, '{position}') ON CONFLICT (source) DO UPDATE SET position = excluded.position");
-        mv.run(target, &format!("{flow}; {stages}")).await
-    })
-    .await?;
-    Ok(())
+    failpoint::reach("slot: created");
+    let flow = format!(
+        "INSERT INTO reshard.flow VALUES ({}, '{position}') ON CONFLICT (source) DO UPDATE SET position = excluded.position",
+        mv.literal(source)
+    );
+    each(mv.topology().neighbours(source), |target| mv.run(target, &flow)).await?;
+    failpoint::reach("slot: flows started");
+    mv.run(source, &format!("UPDATE reshard.shard SET slot_timeline = {TIMELINE}, slot_given_up = false")).await
 }
 
 /// A commit can be in the log, and so behind the stream, while no snapshot sees it yet.
@@ -59,37 +65,46 @@ pub async fn outlast_older_transactions(mv: &Move, source: ShardId) -> Result<()
     Ok(())
 }
 
-/// Its stream must be closed; the server may take a moment to notice that it is.
 pub async fn drop_slot(mv: &Move, shard: ShardId) -> Result<()> {
-    let slot = format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(&mv.slot(shard)));
-    mv.run(
-        shard,
-        &format!(
-            "SELECT pg_terminate_backend(active_pid, 5000) {slot}; SELECT pg_drop_replication_slot(slot_name) {slot}"
-        ),
-    )
-    .await
+    mv.run(shard, &dropping(&mv.slot(shard))).await
+}
+
+/// The statements that drop a slot, if it is there. The server may not have noticed that its stream is closed.
+pub fn dropping(slot: &str) -> String {
+    let slot = format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(slot));
+    format!("SELECT pg_terminate_backend(active_pid, 5000) {slot}; SELECT pg_drop_replication_slot(slot_name) {slot}")
+}
+
+/// Why a source's stream cannot go on from where its targets are.
+pub struct Fault {
+    pub message: String,
+    /// A driver dropped the slot on purpose.
+    pub given_up: bool,
 }
 
 /// The server starts a stream from the slot's own position, silently, if that is later than asked.
-pub async fn check_continuous(mv: &Move, source: ShardId, earliest: Lsn, latest: Lsn) -> Result<()> {
-    let query = format!(
-        "SELECT CASE WHEN wal_status = 'lost' THEN 'has lost the log that it needs'
-                     WHEN confirmed_flush_lsn > '{earliest}' THEN 'is past changes that a target never got'
-                     WHEN pg_current_wal_insert_lsn() < '{latest}' THEN 'is on a server that has gone back in time' END
-         FROM pg_replication_slots WHERE slot_name = {}",
-        sql::literal(&mv.slot(source))
-    );
-    let fault = match mv.session(source).texts(&query).await?.pop() {
-        Some(None) => return Ok(()),
-        Some(Some(fault)) => fault,
-        None => "is gone".to_owned(),
-    };
-    Err(Error::blocked(format!(
-        "shard {}: the slot {} {fault}, so the stream cannot go on",
-        mv.name(source),
-        mv.slot(source)
-    )))
+/// The source's stream must not be running.
+pub async fn fault(mv: &Move, source: ShardId) -> Result<Option<Fault>> {
+    let positions = each(mv.topology().neighbours(source), |target| known_position(mv, source, target)).await?;
+    let ends = [positions.iter().min(), positions.iter().max()].map(|end| end.copied().flatten().unwrap_or_default());
+    fault_between(mv.session(source), &mv.slot(source), ends).await
+}
+
+/// Given the lowest and the highest of the targets' positions.
+pub(super) async fn fault_between(
+    session: &Session,
+    slot: &str,
+    [earliest, latest]: [Lsn; 2],
+) -> Result<Option<Fault>> {
+    let values = [
+        ("slot", &*sql::literal(slot)),
+        ("timeline", TIMELINE),
+        ("earliest", &earliest.to_string()),
+        ("latest", &latest.to_string()),
+    ];
+    let (fault, given_up): (Option<String>, _) =
+        session.json(&sql::fill(include_str!("slot_fault.sql"), &values)).await?;
+    Ok(fault.map(|fault| Fault { message: format!("{}: the slot {slot} {fault}", session.place()), given_up }))
 }
 
 /// A transaction that sees exactly what the source committed before `position`.

@@ -8,7 +8,7 @@ use super::slots;
 use super::stages::{Stages, TableStage};
 use crate::error::{Error, Result};
 use crate::fleet::{Move, each};
-use crate::pg::{Lsn, Session};
+use crate::pg::{Lsn, Session, sql};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -25,7 +25,7 @@ pub struct Source {
     pub shard: ShardId,
     mv: Arc<Move>,
     /// For markers and lag, which must never queue behind other work.
-    session: Session,
+    session: Arc<Session>,
     pub(super) orders: watch::Sender<Orders>,
     applied: watch::Receiver<Watermark>,
     fault: watch::Sender<Option<Error>>,
@@ -50,6 +50,7 @@ impl Source {
             Ok((Link::new(applier, start), Outbox { target, start, tracking, fold: Fold::default() }))
         });
         let (links, session) = tokio::try_join!(links, mv.writer(shard, "marker"))?;
+        let session = Arc::new(session);
         let oids = session.query("SELECT tbl, relid FROM reshard.known", &[]).await?;
         let oids: BTreeMap<&str, u32> = oids.iter().map(|row| (row.get(0), row.get(1))).collect();
         let tables = mv
@@ -62,7 +63,6 @@ impl Source {
         let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
         let starts = outboxes.iter().map(|outbox| outbox.start);
         let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
-        slots::check_continuous(&mv, shard, earliest, latest).await?;
 
         let tracking = outboxes.iter().map(|outbox| (outbox.target, outbox.tracking.clone())).collect();
         let (orders, heard) = watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking });
@@ -72,11 +72,16 @@ impl Source {
         let (stop, workers, faulted) = (CancellationToken::new(), Handle::current(), fault.clone());
         let (stopped, router, moving) =
             (stop.clone(), Router::new(mv.clone(), shard, writes, tables, outboxes), mv.clone());
+        let asking = session.clone();
         let reading = async move {
             let mut connection = moving.replication(shard, "stream").await?;
             connection
                 .start(&moving.slot(shard), &moving.publication(), earliest, moving.layout.stream_format())
                 .await?;
+            if let Some(fault) = slots::fault_between(&asking, &moving.slot(shard), [earliest, latest]).await? {
+                return Err(Error::passing(fault.message));
+            }
+            drop(asking);
             Reader::new(connection, router, links, earliest, workers, batch_bytes).run(heard, report).await
         };
         let thread = tokio::task::spawn_blocking(move || {
@@ -112,12 +117,18 @@ impl Source {
 
     /// How long ago the source was last in the state that its targets are in now.
     pub(super) async fn lag(&self) -> Result<Duration> {
-        let now = self
-            .session
-            .text("SELECT pg_current_wal_flush_lsn() || ' ' || (extract(epoch FROM now()) * 1e6)::bigint")
-            .await?;
-        let (position, micros) = now.split_once(' ').unwrap_or_default();
-        let now = Watermark { position: position.parse()?, unix_micros: micros.parse().unwrap_or_default() };
+        let query = format!(
+            "SELECT json_build_array(pg_current_wal_flush_lsn(), (extract(epoch FROM now()) * 1e6)::bigint,
+                 EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {} AND active))",
+            sql::literal(&self.mv.slot(self.shard))
+        );
+        let started = *self.applied.borrow() != Watermark::default();
+        let (position, unix_micros, active): (String, _, bool) =
+            self.session.in_time(self.session.json(&query)).await?;
+        if started && !active {
+            return Err(Error::passing(format!("{}: the server has ended the stream", self.session.place())));
+        }
+        let now = Watermark { position: position.parse()?, unix_micros };
         let asked = std::time::Instant::now();
         let reached = tokio::time::timeout(Duration::from_millis(250), self.reach(now.position)).await;
         let (applied, mut samples) = (*self.applied.borrow(), self.samples.lock().expect("no panic under this lock"));

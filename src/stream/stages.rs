@@ -71,10 +71,20 @@ impl Stages {
 
 /// The statement that puts tables of a flow into a stage.
 pub fn set<'a>(mv: &Move, source: ShardId, tables: impl IntoIterator<Item = &'a Table>, stage: TableStage) -> String {
-    format!(
-        "INSERT INTO reshard.unsettled SELECT {}, unnest(ARRAY[{}]::text[]), '{}' ON CONFLICT (source, tbl) DO UPDATE SET stage = excluded.stage",
-        mv.literal(source),
-        Table::literals(tables),
-        stage.name()
-    )
+    format!("{} ON CONFLICT (source, tbl) DO UPDATE SET stage = excluded.stage", insert(mv, source, tables, stage))
+}
+
+/// Likewise, for those that are streaming.
+pub fn unsettle<'a>(
+    mv: &Move,
+    source: ShardId,
+    tables: impl IntoIterator<Item = &'a Table>,
+    stage: TableStage,
+) -> String {
+    format!("{} ON CONFLICT DO NOTHING", insert(mv, source, tables, stage))
+}
+
+fn insert<'a>(mv: &Move, source: ShardId, tables: impl IntoIterator<Item = &'a Table>, stage: TableStage) -> String {
+    let (source, tables) = (mv.literal(source), Table::literals(tables));
+    format!("INSERT INTO reshard.unsettled SELECT {source}, unnest(ARRAY[{tables}]::text[]), '{}'", stage.name())
 }

@@ -74,9 +74,7 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
     ];
     let [mut delete, mut twins, mut update, mut reinsert, mut displace, mut insert, mut dirty] =
         shapes.map(|shape| Set::new(table, shape));
-    let values = &table.columns[table.key.len()..];
-    let updatable =
-        !careful && !table.is_reference() && !values.is_empty() && values.iter().all(|column| column.assignable);
+    let updatable = !careful && updatable(table);
     changes.deleted.iter().for_each(|key| delete.push(fold::cells(key), 1));
     // Bytewise order is near enough to an index's for neighbours to share its pages.
     let mut rows: Vec<_> = changes.rows.iter().collect();
@@ -119,6 +117,18 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
     sets
 }
 
+/// An insert and a delete, and an update if the table can have one.
+pub fn empty_sets(table: &Table) -> Vec<Set> {
+    let delete = if table.key.is_empty() { Shape::DeleteTwins } else { Shape::Delete };
+    let update = (!table.key.is_empty() && updatable(table)).then_some(Shape::Update);
+    [Shape::Insert, delete].into_iter().chain(update).map(|shape| Set::new(table, shape)).collect()
+}
+
+fn updatable(table: &Table) -> bool {
+    let values = &table.columns[table.key.len()..];
+    !table.is_reference() && !values.is_empty() && values.iter().all(|column| column.assignable)
+}
+
 fn cell(text: &[u8]) -> Vec<u8> {
     [&(text.len() as i32).to_be_bytes(), text].concat()
 }
@@ -142,18 +152,35 @@ pub fn wrapper_types(layout: &Layout) -> String {
     sql::join(types.collect::<BTreeSet<_>>(), ";")
 }
 
-/// The statement for a set, whose arrays it calls `v.c0`, `v.c1` and so on. `source` is a literal.
-pub fn statement(table: &Table, shape: Shape, format: Format, source: &str) -> String {
-    let (name, width, columns) = (table.sql(), table.columns.len(), shape.columns(table));
+/// The arrays of a set as a `FROM` item.
+fn given(columns: &[Option<&Column>], format: Format) -> String {
     let element = |column: &Option<&Column>| match column.filter(|_| format == Format::Binary) {
         Some(column) => wrapper(column).unwrap_or_else(|| column.base.clone()),
         None => "text".to_owned(),
     };
-    let given = format!(
+    format!(
         "ROWS FROM ({}) v({})",
         sql::list(columns.iter().zip(1..).map(|(column, i)| format!("unnest(${i}::{}[])", element(column)))),
         sql::list((0..columns.len()).map(|i| format!("c{i}")))
-    );
+    )
+}
+
+/// The rows that changes end with, and a query that gives them as the table would.
+pub fn arriving(table: &Table, changes: &Changes, format: Format) -> (String, Set) {
+    let mut set = Set::new(table, Shape::Insert);
+    changes.rows.values().for_each(|(_, row)| set.push(fold::cells(row), 1));
+    let named = table
+        .columns
+        .iter()
+        .enumerate()
+        .map(|(i, column)| format!("v.c{i}::{} AS {}", column.base, sql::ident(&column.name)));
+    (format!("SELECT {} FROM {}", sql::list(named), given(&Shape::Insert.columns(table), format)), set)
+}
+
+/// The statement for a set, whose arrays it calls `v.c0`, `v.c1` and so on. `source` is a literal.
+pub fn statement(table: &Table, shape: Shape, format: Format, source: &str) -> String {
+    let (name, width, columns) = (table.sql(), table.columns.len(), shape.columns(table));
+    let given = given(&columns, format);
     let value = |i: usize| format!("v.c{i}::{}", table.columns[i].base);
     let stored = |i: usize| format!("t.{}", sql::ident(&table.columns[i].name));
     let value_or_stored = |i: usize| match table.columns[i].toastable {

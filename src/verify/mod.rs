@@ -123,6 +123,7 @@ impl<'a> Comparison<'a> {
     /// The leader's comes first.
     async fn views(&self, streams: Option<&Streams>) -> Result<Vec<Arc<View>>> {
         let topology = self.fleet.topology();
+        self.fleet.throttle.clear().await;
         let sources = if streams.is_some() { topology.sources(self.side) } else { Vec::new() };
         let owners = topology
             .placement(self.side)
@@ -156,6 +157,12 @@ impl<'a> Comparison<'a> {
 /// Copies the rows that differ again, from the side that owns writes. A misplaced row is left
 /// alone, since it may be the only one of its kind.
 pub async fn repair(mv: &Move, streams: &Streams, side: Side, findings: &Findings) -> Result<()> {
+    mark(mv, side, findings).await?;
+    each(mv.topology().sources(side), |source| mend::mend(mv, streams, side, source)).await.map(drop)
+}
+
+/// Makes them dirty.
+pub async fn mark(mv: &Move, side: Side, findings: &Findings) -> Result<()> {
     let sources = mv.topology().sources(side);
     for damage in &findings.damage {
         let mut keys: BTreeMap<(ShardId, ShardId), Vec<&[Option<String>]>> = BTreeMap::new();
@@ -174,5 +181,5 @@ pub async fn repair(mv: &Move, streams: &Streams, side: Side, findings: &Finding
             mv.run(target, &mark_dirty(&damage.table, &mv.literal(source), &keys)).await?;
         }
     }
-    each(sources, |source| mend::mend(mv, streams, side, source)).await.map(drop)
+    Ok(())
 }

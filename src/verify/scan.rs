@@ -112,7 +112,7 @@ impl Scan {
         let hasher = foldhash::quality::FixedState::default();
         while let Some(row) = reader.next().await? {
             if meter.count(&row) {
-                meter.pay().await;
+                meter.pay().await?;
             }
             let fields = format.fields(&row)?;
             let (fields, label) =
@@ -160,7 +160,7 @@ impl Scan {
                 tally.named.push(Named { standing, key, hash });
             }
         }
-        meter.pay().await;
+        meter.pay().await?;
         Ok(tally)
     }
 }

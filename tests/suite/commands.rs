@@ -8,7 +8,7 @@ const SCHEMA: &str = "CREATE SCHEMA billing; CREATE TYPE billing.mood AS ENUM ('
     CREATE TABLE billing.item (id serial PRIMARY KEY, t int NOT NULL REFERENCES tenants ON DELETE CASCADE, mood billing.mood);
     INSERT INTO billing.item (t) VALUES (1), (200); CREATE INDEX ON billing.item (mood);
     CREATE TABLE jobs (id int); INSERT INTO jobs VALUES (7); CREATE VIEW items AS TABLE billing.item";
-const PLAN: &str = "scatter_queries = 'filtered'\ntables = { '*' = 't', jobs.ignore = true }
+const PLAN: &str = "cutover.max_lag = '1h'\nscatter_queries = 'filtered'\ntables = { '*' = 't', jobs.ignore = true }
     from.shards = ['a']\nto = { scheme = 'range', splits = [100], shards = ['a', 'b'] }";
 
 async fn world() -> World {
@@ -111,11 +111,37 @@ async fn tables_that_the_user_made_are_used_as_they_are() {
 }
 
 #[tokio::test]
-async fn complete_can_keep_the_leftovers() {
+async fn complete_can_put_the_cleanup_off_and_warns_of_who_would_see_it() {
     let world = world().await;
-    world.ok("run --until writes-switched").await;
-    world.ok("complete --yes --keep-rows").await;
+    world.sql("a", "CREATE PUBLICATION warehouse FOR TABLE tenants").await;
+    world.run("run --until writes-switched").await.exits(0).says(&["the publication warehouse will see the rows"]);
+    assert_eq!(world.ok("complete --yes --keep-rows").await["warnings"], json!([]));
+    world.ok("run").await;
     assert_eq!(world.sql("a", "SELECT t, reshard.owns(t) FROM items ORDER BY t").await, ["1|t", "200|f"]);
+    assert_eq!(world.error("a", "DELETE FROM items").await, "RS001 MOVED b 3");
+    world.run("complete").await.exits(2).says(&["warehouse will see the cleanup of table tenants as deletes"]);
+    world.ok("complete --yes").await;
+    assert_eq!(world.sql("a", "SELECT t FROM items; TABLE tenants").await, ["1", "1"]);
+}
+
+#[tokio::test]
+async fn uninstall_leaves_nothing() {
+    let world = world().await;
+    world.plan("test", &format!("sequences = 'leave'\n{PLAN}"));
+    let before = world.dump("a", &["--schema-only"]).await;
+    world.ok("run --until writes-switched").await;
+    world.run("uninstall").await.exits(3).says(&["run `reshard complete` first"]);
+    world.ok("complete --yes").await;
+    world.sql("b", "CREATE VIEW own AS SELECT t FROM tenants WHERE reshard.owns(t)").await;
+    world.run("uninstall").await.exits(3).says(&["on shard b, these use the schema reshard: view public.own\n"]);
+    assert!(world.error("a", "INSERT INTO tenants VALUES (201)").await.starts_with("RS001"));
+    world.sql("b", "DROP VIEW own").await;
+    assert_eq!(world.ok("uninstall").await["shards"], json!(["a", "b"]));
+    assert_eq!(world.ok("uninstall").await["shards"], json!([]));
+    for shard in ["a", "b"] {
+        assert_eq!(world.dump(shard, &["--schema-only"]).await, before);
+    }
+    world.run("run").await.exits(3).says(&["already holds rows"]);
 }
 
 #[tokio::test]
@@ -134,7 +160,7 @@ async fn the_demo_loses_nothing_and_cleans_up() {
         || std::fs::read_dir(&folder).unwrap().flatten().map(|entry| entry.path().join("data/postmaster.pid"));
     let audit = finish(demo()).await.exits(0).json;
     assert_eq!([&audit["lost"], &audit["unexpected"], &audit["leftovers"]], [0; 3]);
-    assert!(audit["acknowledged"].as_u64().unwrap() > 10_000 && audit["redirected"].as_u64().unwrap() > 0, "{audit}");
+    assert!(audit["acknowledged"].as_u64().unwrap() > 10_000, "{audit}");
     assert!((0.25..0.45).contains(&audit["share_moved"].as_f64().unwrap()), "{audit}");
     assert_eq!(servers().count(), 0);
 

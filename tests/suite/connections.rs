@@ -1,6 +1,6 @@
 //! Connections and privileges. Each move here uses all three kinds: state, data and replication.
 
-use crate::support::{Case, SETTINGS, World, finish, program, skip};
+use crate::support::{Case, PgBouncer, SETTINGS, World, finish};
 use reshard::demo::server::Server;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -130,26 +130,13 @@ async fn managed_service_quirks() {
 
 #[tokio::test]
 async fn transaction_pooler() {
-    let Some(pgbouncer) = program("pgbouncer") else { return skip("pgbouncer is not installed") };
     let world = with_mover(EV).await;
     let server = &world.servers[0];
     for lenient in ["", "ignore_startup_parameters = options"] {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let users = server.write("users", "\"mover\" \"p\"").unwrap();
-        let settings = format!(
-            "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
-             auth_type = scram-sha-256\nauth_file = {}\npool_mode = transaction\ndefault_pool_size = 1\n{lenient}\n",
-            server.port,
-            users.display()
-        );
-        let mut pooler = Command::from(server.as_its_user(&pgbouncer));
-        let _pooler =
-            pooler.arg("-q").arg(server.write("pgbouncer.ini", &settings).unwrap()).kill_on_drop(true).spawn().unwrap();
-        let url = format!("postgres://mover:p@127.0.0.1:{port}/{{db}}");
-        crate::support::until("the pooler listens", async || {
-            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
-        })
-        .await;
+        let (databases, settings) =
+            (format!("* = host=127.0.0.1 port={}", server.port), format!("default_pool_size = 1\n{lenient}"));
+        let Some(pooler) = PgBouncer::start(server, "mover", &databases, &settings).await else { return };
+        let url = pooler.url("{db}");
         for command in ["check", "run"] {
             with(&world, &url, &[], command).await.exits(3).says(&["this is a connection pooler"]);
         }

@@ -1,24 +1,24 @@
 //! The bulk copy and the stream, at their limits.
 
-use crate::support::World;
+use crate::support::{World, until};
 use std::time::Instant;
 
-const SPLIT: &str =
+pub const SPLIT: &str =
     "tables.'*' = 't'\nfrom.shards = ['old']\nto = { scheme = 'range', splits = [100], shards = ['a', 'b'] }";
-const EV: &str = "CREATE TABLE ev (t int, id int, v text, PRIMARY KEY (t, id))";
+pub const EV: &str = "CREATE TABLE ev (t int, id int, v text, PRIMARY KEY (t, id))";
 
-async fn split(schema: &str, settings: &str) -> World {
+pub async fn split(schema: &str, settings: &str) -> World {
     let world = World::together(&["old", "a", "b"]).await;
     world.sql("old", schema).await;
     world.plan("test", &format!("{SPLIT}\n{settings}"));
     world
 }
 
-fn filled(rows: u32, width: u32) -> String {
+pub fn filled(rows: u32, width: u32) -> String {
     format!("{EV}; INSERT INTO ev SELECT i % 200, i, repeat('x', {width}) FROM generate_series(1, {rows}) i")
 }
 
-async fn assert_split(world: &World) {
+pub async fn assert_split(world: &World) {
     let sum = "SELECT count(*), sum(hashtextextended(ev::text, 0)) FROM ev";
     for (shard, share) in [("a", "t < 100"), ("b", "t >= 100")] {
         assert_eq!(world.sql(shard, sum).await, world.sql("old", &format!("{sum} WHERE {share}")).await, "on {shard}");
@@ -100,7 +100,7 @@ async fn huge_transaction() {
                       SAVEPOINT s; DELETE FROM ev WHERE id > 290000; ROLLBACK TO s; DELETE FROM ev WHERE id <= 50000";
     world.sql("old", &format!("BEGIN; {statements}; COMMIT")).await;
     let (run, watcher) = (world.spawn("run --until caught-up"), world.client("a").await);
-    crate::support::until("the rows arrive", async || {
+    until("the rows arrive", async || {
         let count = crate::support::rows(&watcher, "SELECT count(*) FROM ev").await.unwrap();
         assert!(count == ["0"] || count == ["125000"], "{count:?} rows are a part of the transaction");
         count != ["0"]
@@ -146,12 +146,97 @@ async fn blocked_target() {
     let blocker = world.client("a").await;
     blocker.batch_execute("BEGIN; LOCK ev").await.unwrap();
     world.sql("old", "INSERT INTO ev SELECT 1, i, repeat('x', 1000) FROM generate_series(1, 40000) i").await;
-    crate::support::until("status shows the lag", async || {
-        world.ok("status").await["lag_seconds"].as_f64().unwrap() > 5.0
+    until("status shows the lag", async || {
+        let status = world.ok("status").await;
+        status["lag_seconds"].as_f64().unwrap() > 5.0
+            && status["keeping_up"] == false
+            && status["blocked_reason"].as_str().unwrap().contains("not keeping up")
     })
     .await;
     drop(blocker);
     world.ok("run --until caught-up").await;
     assert!(driver.try_wait().unwrap().is_none());
     assert_split(&world).await;
+}
+
+/// The slot waits for each of them, without holding other writers up.
+#[tokio::test]
+async fn transactions_that_are_open_or_prepared_when_the_slot_is_made() {
+    let world = split(&format!("{EV}; CREATE TABLE other (t int)"), "").await;
+    world.plan("test", &SPLIT.replace("tables.'*'", "tables.other.ignore = true\ntables.'*'"));
+    let open = world.client("old").await;
+    // A write to the moving table would hold up its guard, before there is any slot.
+    open.batch_execute("BEGIN; INSERT INTO other VALUES (1)").await.unwrap();
+    let run = world.spawn("run --until verified");
+    world.until("old", "SELECT EXISTS (SELECT FROM pg_replication_slots)").await;
+    open.batch_execute("INSERT INTO ev VALUES (1, 1); PREPARE TRANSACTION 'x'; BEGIN; INSERT INTO ev VALUES (1, 2)")
+        .await
+        .unwrap();
+    world.sql("old", "SET lock_timeout = 1; INSERT INTO ev VALUES (1, 3)").await;
+    world.until("old", "SELECT count(*) > 0 FROM pg_stat_activity WHERE application_name ~ ' slot$' AND backend_start > (SELECT prepared FROM pg_prepared_xacts)").await;
+    world.sql("old", "COMMIT PREPARED 'x'").await;
+    open.batch_execute("COMMIT").await.unwrap();
+    crate::support::finish(run).await.exits(0).says(&["prepared transaction 'x'"]);
+    assert_eq!(world.sql("a", "SELECT id FROM ev ORDER BY id").await, ["1", "2", "3"]);
+}
+
+/// A commit that waits for a synchronous standby is in the log, and in no snapshot.
+#[tokio::test]
+async fn streamed_before_visible() {
+    let world = World::apart(&["old", "new"]).await;
+    world.sql("old", &filled(3000, 100)).await;
+    world.plan("test", "from.shards = ['old']\nto.shards = ['new']\nthrottle.copy = '20kB/s'");
+    let _driver = world.driver().await;
+    world.until("new", "SELECT count(*) > 0 FROM ev").await;
+    let standby = async |names: &str| {
+        world.sql("old", &format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'")).await;
+        world.sql("old", "SELECT pg_reload_conf()").await;
+        world.until("old", &format!("SELECT current_setting('synchronous_standby_names') = '{names}'")).await;
+    };
+    let phases = [
+        (1, "SELECT EXISTS (TABLE reshard.dirty)", "run --until verified"),
+        (2, "SELECT v = 'y' FROM ev WHERE id = 2", "verify"),
+    ];
+    for (id, streamed, command) in phases {
+        standby("absent").await;
+        let update = format!("SELECT pg_sleep(0.2); UPDATE ev SET v = 'y' WHERE id = {id}");
+        let (_, running) = tokio::join!(world.sql("old", &update), async {
+            world.until("new", streamed).await;
+            assert_eq!(world.sql("old", &format!("SELECT v = 'y' FROM ev WHERE id = {id}")).await, ["f"]);
+            world.ok("throttle plan.toml off").await;
+            let running = world.spawn(command);
+            world.until("old", "SELECT count(*) > 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'").await;
+            standby("").await;
+            running
+        });
+        crate::support::finish(running).await.exits(0);
+    }
+    assert_eq!(world.sql("new", "SELECT id FROM ev WHERE v = 'y' ORDER BY id").await, ["1", "2"]);
+    standby("*").await;
+    world.plan("other", "from.shards = ['old']\nto.shards = ['new']");
+    world.run("check").await.exits(3).says(&["would take the move's stream for a synchronous standby"]);
+}
+
+#[tokio::test]
+async fn unique_conflict_on_merge() {
+    let world = split("CREATE TABLE seat (t int, id int, code text UNIQUE, PRIMARY KEY (t, id))", "").await;
+    assert!(world.ok("check").await["warnings"].to_string().contains("(code) is unique only within a shard"));
+    world.ok("run --until writes-switched").await;
+    let (driver, blocker) = (world.driver().await, world.client("old").await);
+    world.sql("a", "INSERT INTO seat VALUES (1, 1, 'k')").await;
+    world.until("old", "SELECT count(*) = 1 FROM seat").await;
+    blocker.batch_execute("BEGIN; SELECT FROM seat FOR SHARE").await.unwrap();
+    world.sql("a", "DELETE FROM seat").await;
+    world.sql("b", "INSERT INTO seat VALUES (200, 2, 'k')").await;
+    until("they meet", async || world.servers[0].log().contains("duplicate key")).await;
+    drop(blocker);
+    world.until("old", "SELECT array_agg(id) = '{2}' FROM seat").await;
+
+    world.sql("a", "INSERT INTO seat VALUES (1, 3, 'k')").await;
+    crate::support::finish(driver).await.exits(5).says(&["(code)=(k)", "(t, id)=(1, 3)", "(t, id)=(200, 2)"]);
+    assert_eq!(world.ok("status").await["rollback_available"], false);
+    assert_eq!(world.sql("old", "TABLE seat").await, ["200|2|k"]);
+    world.sql("a", "UPDATE seat SET code = 'l'").await;
+    world.ok("rollback").await;
+    assert_eq!(world.sql("old", "TABLE seat ORDER BY t").await, ["1|3|l", "200|2|k"]);
 }

@@ -192,3 +192,93 @@ async fn ids_drawn_at_the_last_moment_are_not_issued_again() {
     finish(switch).await.exits(0);
     assert_eq!(world.sql("b", "INSERT INTO ev DEFAULT VALUES RETURNING id").await, ["11"]);
 }
+
+/// Each attempt holds moving writers up, so there must not be one after another.
+#[tokio::test]
+async fn a_long_transaction_is_named_and_waited_out_with_no_further_pause() {
+    let world = in_place("cutover = { max_pause = '200ms', timeout = '3s' }").await;
+    let (long, staying) = (world.client("a").await, world.client("a").await);
+    long.batch_execute("SET application_name = 'report'; BEGIN; INSERT INTO ev VALUES (200, 2, 0)").await.unwrap();
+    staying.batch_execute("SET lock_timeout = 1; BEGIN; INSERT INTO ev VALUES (1, 2, 0)").await.unwrap();
+    let mut switch = world.spawn("switch writes");
+    while switch.try_wait().unwrap().is_none() {
+        staying
+            .batch_execute(
+                "SELECT reshard.enter(1); UPDATE ev SET v = v + 1 WHERE t = 1 AND id = 1; SELECT pg_sleep(0.005)",
+            )
+            .await
+            .unwrap();
+    }
+    let ran = finish(switch).await.exits(1).says(&["gave up the switch", "application \"report\""]);
+    assert_eq!(ran.stderr.matches("the attempt was undone").count(), 1, "{}", ran.stderr);
+    long.batch_execute("COMMIT").await.unwrap();
+    world.plan("test", IN_PLACE);
+    world.ok("switch writes").await;
+    staying.batch_execute("COMMIT").await.unwrap();
+}
+
+#[tokio::test]
+async fn autovacuum_holds_up_neither_the_guards_nor_the_switch() {
+    let world = World::together(&["a", "b"]).await;
+    let crawl = "autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1, autovacuum_vacuum_threshold = 0, autovacuum_vacuum_scale_factor = 0";
+    world
+        .sql(
+            "a",
+            &format!("{SCHEMA}; ALTER TABLE ev SET ({crawl}); INSERT INTO ev SELECT 1, generate_series(2, 50000), 0"),
+        )
+        .await;
+    world.sql("a", "ALTER SYSTEM SET autovacuum_naptime = 1").await;
+    world.sql("a", "SELECT pg_reload_conf()").await;
+    world.plan("test", IN_PLACE);
+    for command in ["run --until verified", "switch writes"] {
+        world.until("a", "SELECT EXISTS (SELECT FROM pg_stat_progress_vacuum WHERE relid = 'ev'::regclass)").await;
+        let mut running = world.spawn(command);
+        while running.try_wait().unwrap().is_none() {
+            world
+                .sql(
+                    "a",
+                    "SET lock_timeout = '400ms'; UPDATE ev SET v = 1 WHERE t = 1 AND id = 1; SELECT pg_sleep(0.02)",
+                )
+                .await;
+        }
+        assert!(finish(running).await.exits(0).json["pause_ms"].as_f64().unwrap() < 500.0);
+    }
+}
+
+#[tokio::test]
+async fn a_rehearsal_pauses_writers_and_changes_nothing() {
+    let world = in_place("cutover.max_pause = '20s'").await;
+    let (in_flight, late) = (world.client("a").await, world.client("a").await);
+    in_flight.batch_execute("BEGIN; INSERT INTO ev VALUES (200, 2, 0)").await.unwrap();
+    let rehearsal = world.spawn("switch writes --rehearse");
+    world.until("a", WAITING).await;
+    let (accepted, ()) = tokio::join!(rows(&late, "INSERT INTO ev VALUES (200, 3, 0)"), async {
+        world.until("a", "SELECT count(*) = 2 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted").await;
+        in_flight.batch_execute("SELECT pg_sleep(0.2); COMMIT").await.unwrap();
+    });
+    accepted.unwrap();
+    let answer = finish(rehearsal).await.exits(0).json;
+    assert!(
+        answer["pause_ms"].as_f64().unwrap() > 200.0 && answer["epoch"] == 2 && answer["phase"] == "reads-switched",
+        "{answer}"
+    );
+    assert_eq!(world.error("b", "INSERT INTO ev VALUES (200, 4, 0)").await, "RS001 MOVED a 2");
+    world.ok("switch writes").await;
+    world.run("switch writes --rehearse").await.exits(3);
+}
+
+#[tokio::test]
+async fn a_switch_needs_a_way_back() {
+    let mut world = World::together(&["a", "b"]).await;
+    world.sql("a", "CREATE ROLE mover LOGIN SUPERUSER REPLICATION PASSWORD 'p'; ALTER ROLE mover SET session_replication_role = replica").await;
+    world.sql("a", &format!("ALTER DATABASE a OWNER TO mover; GRANT CREATE ON SCHEMA public TO mover; SET ROLE mover; {SCHEMA}; RESET ROLE; ALTER ROLE mover NOSUPERUSER")).await;
+    let own =
+        world.shards.insert("a".into(), format!("postgres://mover:p@127.0.0.1:{}/a", world.servers[0].port)).unwrap();
+    world.plan("test", IN_PLACE);
+    world.shards.insert("a".into(), own);
+    world.ok("run --until verified").await;
+    world.sql("a", "REVOKE DELETE ON ev FROM mover").await;
+    world.run("switch writes").await.exits(5).says(&["the way back does not work for table ev", "permission denied"]);
+    world.sql("a", "INSERT INTO ev VALUES (200, 2, 0); GRANT DELETE ON ev TO mover").await;
+    world.ok("switch writes").await;
+}

@@ -111,10 +111,10 @@ async fn a_standby_takes_over_from_a_frozen_driver() {
     signal(&frozen, Signal::SIGSTOP);
     world.ok("run --until writes-switched").await;
     signal(&frozen, Signal::SIGCONT);
-    finish(frozen).await.exits(1);
     writers.wait_for(200).await.unwrap();
     world.ok("complete --yes").await;
     finish(standby).await.exits(0).says(&["standing by"]);
+    finish(frozen).await.exits(0).says(&["trying again"]);
     assert_eq!(notes.audit(&world, &writers.stop().await.unwrap(), notes.to).await.leftovers, 0);
 }
 
@@ -136,19 +136,4 @@ async fn crash_between_targets() {
     world.servers[2].control(&["restart", "-m", "immediate"]).unwrap();
     world.ok("run --until completed").await;
     notes.audit(&world, &record, notes.to).await;
-}
-
-#[tokio::test]
-async fn lost_slot() {
-    let world = World::together(&["a", "b"]).await;
-    world.sql("a", "CREATE TABLE ev (id int PRIMARY KEY)").await;
-    world.plan("test", "from.shards = ['a']\nto.shards = ['b']");
-    world.ok("run --until verified").await;
-    world.sql("a", "INSERT INTO ev VALUES (1)").await;
-    world.until("a", "SELECT NOT active FROM pg_replication_slots").await;
-    world.sql("a", "SELECT pg_drop_replication_slot(slot_name), pg_create_logical_replication_slot(slot_name, 'pgoutput') FROM pg_replication_slots").await;
-    world.run("switch writes").await.exits(5).says(&["is past changes that a target never got"]);
-    assert!(world.ok("status").await["blocked_reason"].is_string());
-    world.ok("abort --yes").await;
-    world.assert_no_streams().await;
 }

@@ -2,6 +2,8 @@
 
 mod support;
 
+mod applications;
+mod chaos;
 mod commands;
 mod connections;
 mod copy;
@@ -9,12 +11,16 @@ mod directory;
 mod generated;
 mod guard;
 mod hard_data;
+mod hooks;
 mod interruptions;
 mod keys;
+mod matrix;
 mod pagila;
 mod placement;
 mod plans;
 mod preflight;
+mod production;
+mod recovery;
 mod route;
 mod schema_changes;
 mod schemes;

@@ -27,8 +27,8 @@ fn parse(text: &str) -> Result<Plan> {
 #[test]
 fn the_examples_parse() {
     let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/plans")).unwrap();
-    let names: Vec<_> =
-        folder.map(|entry| parse(&std::fs::read_to_string(entry.unwrap().path()).unwrap()).unwrap().name).collect();
+    let plans = folder.map(|entry| entry.unwrap().path()).filter(|path| path.extension().unwrap() == "toml");
+    let names: Vec<_> = plans.map(|path| parse(&std::fs::read_to_string(path).unwrap()).unwrap().name).collect();
     assert!(names.len() >= 5 && names.contains(&"add-s2".to_owned()), "{names:?}");
 }
 
@@ -82,7 +82,7 @@ fn errors_point_at_their_line_and_hide_passwords() {
 
 #[test]
 fn a_plan_means_the_same_however_it_is_saved() {
-    let meaning = |plan: Plan| (plan.essence(), plan.copy_bytes_per_second, plan.cutover);
+    let meaning = |plan: Plan| (plan.essence(), plan.throttle, plan.cutover);
     for text in [
         format!("\u{feff}{PLAN}"),
         PLAN.replace('\n', "\r\n"),

@@ -3,7 +3,7 @@ use Step::*;
 
 const VERIFY: Step = Verify { repair: false };
 const COMPLETE: Wish = Wish::Complete { keep_rows: false, force: false };
-const WISHES: [Wish; 10] = [
+const WISHES: [Wish; 12] = [
     Wish::Run,
     Wish::Reach(Goal::CaughtUp),
     Wish::Reach(Goal::Completed),
@@ -13,7 +13,9 @@ const WISHES: [Wish; 10] = [
     Wish::Rollback,
     COMPLETE,
     Wish::Complete { keep_rows: true, force: true },
-    Wish::Abort,
+    Wish::Abort { force: false },
+    Wish::Rehearse,
+    Wish::Verify { repair: true },
 ];
 
 fn success(step: Step) -> Outcome {
@@ -30,7 +32,10 @@ fn grant(state: &mut State, wish: Wish) -> Vec<Step> {
     while let Some(step) = next(state, wish, &done) {
         *state = after(&before(state, step), step, success(step));
         done.push(step);
-        assert!(done.len() < 20, "{wish:?} never ends: {done:?}");
+        if step == Halt {
+            break;
+        }
+        assert!(done.len() < 25, "{wish:?} never ends: {done:?}");
     }
     done
 }
@@ -45,11 +50,14 @@ fn at(goal: Goal) -> State {
 fn a_whole_move_with_a_rollback() {
     let mut state = State::new(1);
     assert_eq!(grant(&mut state, Wish::Run), [Prepare, Copy, Adapt, Finish, Adapt, VERIFY]);
-    assert_eq!(grant(&mut state, Wish::SwitchWrites), [Arm, MoveReads(Side::To), Publish, Fence, Publish, Align]);
+    assert_eq!(
+        grant(&mut state, Wish::SwitchWrites),
+        [Arm, MoveReads(Side::To), Publish, Fence, Publish, Hooks, Align]
+    );
     assert_eq!((state.stage, state.epoch), (Stage::WritesSwitched, 3));
-    assert_eq!(grant(&mut state, Wish::Rollback), [Fence, Publish, Align]);
+    assert_eq!(grant(&mut state, Wish::Rollback), [Fence, Publish, Hooks, Align]);
     assert_eq!((state.stage, state.epoch), (Stage::Verified, 4));
-    assert_eq!(grant(&mut state, Wish::SwitchWrites), [MoveReads(Side::To), Publish, Fence, Publish, Align]);
+    assert_eq!(grant(&mut state, Wish::SwitchWrites), [MoveReads(Side::To), Publish, Fence, Publish, Hooks, Align]);
     assert_eq!(grant(&mut state, COMPLETE), [VERIFY, Complete { keep_rows: false }]);
     assert_eq!(grant(&mut state, Wish::Run), []);
 }
@@ -77,7 +85,7 @@ fn a_difference_takes_reads_back_and_bars_the_switch() {
 #[test]
 fn a_void_verification_is_done_again_before_a_rollback() {
     let mut state = after(&before(&at(Goal::WritesSwitched), Fence), Fence, Outcome::Void);
-    assert_eq!(grant(&mut state, Wish::Rollback), [Publish, Adapt, Reverify, Fence, Publish, Align]);
+    assert_eq!(grant(&mut state, Wish::Rollback), [Adapt, Reverify, Fence, Publish, Hooks, Align]);
 }
 
 #[test]
@@ -91,13 +99,29 @@ fn a_changed_table_takes_reads_back_until_it_is_copied_and_verified() {
 #[test]
 fn completing_in_one_go_still_verifies_after_the_switch() {
     let steps = grant(&mut State::new(1), Wish::Reach(Goal::Completed));
-    assert!(steps.ends_with(&[Fence, Publish, Align, VERIFY, Complete { keep_rows: false }]), "{steps:?}");
+    assert!(steps.ends_with(&[Fence, Publish, Hooks, Align, VERIFY, Complete { keep_rows: false }]), "{steps:?}");
 }
 
 #[test]
 fn a_repair_that_is_cut_short_leaves_no_verification() {
     let mut state = before(&at(Goal::ReadsSwitched), Verify { repair: true });
     assert_eq!(grant(&mut state, Wish::SwitchWrites)[..2], [VERIFY, Fence]);
+}
+
+#[test]
+fn a_rehearsal_changes_nothing() {
+    let mut state = at(Goal::ReadsSwitched);
+    assert_eq!(grant(&mut state, Wish::Rehearse), [Rehearse, Publish, Hooks]);
+    assert_eq!(state, at(Goal::ReadsSwitched));
+}
+
+#[test]
+fn a_gap_mends_itself_forward_and_waits_for_a_person_in_reverse() {
+    let mut forward = notice(&at(Goal::Verified), &[], Some(Gap::Lost));
+    assert_eq!(grant(&mut forward, Wish::Run), [Reslot, Adapt, Reverify]);
+    let mut reverse = notice(&at(Goal::WritesSwitched), &[], Some(Gap::Lost));
+    assert_eq!(grant(&mut reverse, Wish::Rollback), [Halt]);
+    assert_eq!(grant(&mut reverse, Wish::Verify { repair: true })[0], Reslot);
 }
 
 /// Every wish in every state that steps, failures and interruptions can lead to.
@@ -111,7 +135,7 @@ fn the_promises_hold_in_every_reachable_state() {
             grant(&mut state.clone(), wish);
             for step in [&[][..], &[VERIFY]].into_iter().filter_map(|done| next(&state, wish, done)) {
                 match step {
-                    Fence | MoveReads(Side::To) => {
+                    Fence | Rehearse | MoveReads(Side::To) => {
                         assert!(
                             state.verified_at.is_some()
                                 && state.upkeep == Upkeep::Done
@@ -126,13 +150,17 @@ fn the_promises_hold_in_every_reachable_state() {
                 let interrupted = before(&state, step);
                 let failure = match step {
                     Verify { .. } | Reverify => vec![Outcome::Differs, Outcome::Void],
-                    Fence | Copy | Finish | Recopy | CatchUp | Align => vec![Outcome::Void],
+                    Fence | Rehearse => vec![Outcome::Void, Outcome::Undone],
+                    Complete { .. } | Abort => vec![Outcome::Partly],
+                    Copy | Finish | Recopy | CatchUp | Align => vec![Outcome::Void],
                     Adapt => vec![Outcome::Done],
                     _ => vec![],
                 };
                 let ended =
                     failure.into_iter().chain([success(step)]).map(|outcome| after(&interrupted, step, outcome));
-                for new in ended.chain([interrupted.clone()]) {
+                let gaps = [Gap::GivenUp, Gap::Lost]
+                    .map(|gap| notice(&interrupted, &[], Some(gap).filter(|_| interrupted.streams())));
+                for new in ended.chain(gaps).chain([interrupted.clone()]) {
                     assert!(
                         new.writes() == state.writes() || step == Fence && new.epoch > state.epoch && !new.published
                     );

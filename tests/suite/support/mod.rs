@@ -1,12 +1,22 @@
 //! Shards to move between, and the binary to move them with.
 
+pub mod bank;
 mod case;
+mod failpoints;
 mod notes;
 mod oracle;
+mod pgbouncer;
+mod plain;
+mod proxy;
+mod standby;
 
 pub use case::{Case, Moment, contents};
+pub use failpoints::Stepped;
 pub use notes::Notes;
 pub use oracle::Spread;
+pub use pgbouncer::PgBouncer;
+pub use proxy::Proxy;
+pub use standby::Standby;
 
 use reshard::demo::server::{Server, connect};
 use reshard::demo::writers::Shards;
@@ -26,6 +36,8 @@ pub struct World {
     pub folder: tempfile::TempDir,
     /// Where the binary is to find `pg_dump`, if not where it would by itself.
     pub programs: Option<std::path::PathBuf>,
+    /// For its environment.
+    pub variables: Vec<(&'static str, String)>,
 }
 
 /// How a command ended.
@@ -111,6 +123,16 @@ impl World {
         Self::on(vec![Server::start(SETTINGS).await.unwrap()], names).await
     }
 
+    /// The first server has one shard, and the second all the others.
+    pub async fn with_own_server(shard: &str, names: &[&str]) -> Self {
+        let others: Vec<_> = names.iter().copied().filter(|&name| name != shard).collect();
+        let own = [shard];
+        let (mut world, others) = tokio::join!(Self::together(&own), Self::together(&others));
+        world.servers.extend(others.servers);
+        world.shards.extend(others.shards);
+        world
+    }
+
     pub async fn on(servers: Vec<Server>, names: &[&str]) -> Self {
         let mut shards = Shards::new();
         for (name, server) in names.iter().zip(servers.iter().cycle()) {
@@ -122,7 +144,7 @@ impl World {
                 .unwrap();
             shards.insert(name.to_string(), server.url(name));
         }
-        Self { servers, shards, folder: tempfile::tempdir().unwrap(), programs: None }
+        Self { servers, shards, folder: tempfile::tempdir().unwrap(), programs: None, variables: Vec::new() }
     }
 
     /// Other shards, all empty, on the first server.
@@ -154,9 +176,16 @@ impl World {
         .unwrap();
     }
 
+    /// The plan follows the arguments, unless they name it.
     pub fn command(&self, arguments: &str) -> Command {
+        let plan = (!arguments.contains(".toml")).then_some("plan.toml");
         let mut command = Command::new(env!("CARGO_BIN_EXE_reshard"));
-        command.args(arguments.split(' ')).args(["plan.toml", "--json"]).current_dir(&self.folder);
+        command
+            .args(arguments.split(' '))
+            .args(plan)
+            .arg("--json")
+            .current_dir(&self.folder)
+            .envs(self.variables.clone());
         command.envs(self.programs.iter().map(|folder| ("RESHARD_PG_BIN", folder)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
@@ -222,6 +251,18 @@ impl World {
             .filter(|line| !line.is_empty() && !line.starts_with("--") && !line.contains("restrict "))
             .collect::<Vec<_>>()
             .join("\n")
+    }
+
+    /// Stops a server with no warning, and starts it again.
+    pub async fn crash(&self, server: usize) {
+        tokio::task::block_in_place(|| self.servers[server].control(&["restart", "-m", "immediate"])).unwrap();
+    }
+
+    /// Once no driver uses them.
+    pub async fn drop_slots(&self, shard: &str) {
+        let slots = "FROM pg_replication_slots WHERE database = current_database()";
+        self.until(shard, &format!("SELECT NOT bool_or(active) {slots}")).await;
+        self.sql(shard, &format!("SELECT pg_drop_replication_slot(slot_name) {slots}")).await;
     }
 
     pub async fn assert_no_streams(&self) {

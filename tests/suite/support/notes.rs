@@ -1,5 +1,6 @@
 //! A move of the table that the demo's writers use.
 
+use super::plain::Plain;
 use super::{Spread, World, seed};
 use reshard::demo::writers::{Audit, Record, Writers};
 use reshard::pg::sql::literal;
@@ -67,7 +68,8 @@ impl Notes {
     }
 
     pub async fn writers(&self, world: &World) -> Writers {
-        Writers::start(&world.shards, &self.from.shards(), self.key_type, seed()).await.unwrap()
+        let courier = async |homes| Ok(Plain::connect(&world.shards, self.key_type, homes).await);
+        Writers::start(&world.shards, &self.from.shards(), seed(), courier).await.unwrap()
     }
 
     /// The shards of `spread` own exactly what the writers were told was committed.

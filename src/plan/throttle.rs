@@ -1,0 +1,88 @@
+//! The `[throttle]` section.
+
+use super::{Fault, Text, settings};
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Section {
+    copy: Option<Text>,
+    per_target: Option<Text>,
+    total: Option<Text>,
+    max_replica_lag: Option<Text>,
+    #[serde(default)]
+    ignore_replicas: Vec<String>,
+    health_query: Option<Text>,
+    max_retained_wal: Option<Text>,
+}
+
+/// Bytes a second. `None` is no limit.
+pub type Rate = Option<NonZeroU64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rates {
+    /// Read from each shard.
+    pub copy: Rate,
+    /// Written to each.
+    pub per_target: Rate,
+    /// Read from all together.
+    pub total: Rate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Throttle {
+    pub rates: Rates,
+    pub max_replica_lag: Option<Duration>,
+    /// By `application_name`.
+    pub ignore_replicas: Vec<String>,
+    pub health_query: Option<String>,
+    /// Bytes, on each shard.
+    pub max_retained_wal: Option<NonZeroU64>,
+}
+
+impl Throttle {
+    pub(super) fn read(section: &Section) -> Result<Self, Fault> {
+        let rate = |text: &Option<Text>, default| match text {
+            Some(text) => parse_rate(text.get_ref()).map_err(|why| Fault::at(text, why)),
+            None => Ok(NonZeroU64::new(default)),
+        };
+        let max_retained_wal = match &section.max_retained_wal {
+            Some(text) => parse_size(text.get_ref(), ByteSize::mb(16))
+                .ok_or_else(|| Fault::at(text, "expected a size of 16MB or more, such as \"20GB\", or \"off\""))?,
+            None => NonZeroU64::new(ByteSize::gb(20).as_u64()),
+        };
+        let max_replica_lag = match &section.max_replica_lag {
+            Some(text) if is_off(text.get_ref()) => None,
+            text => Some(settings::duration(text, Duration::from_secs(10))?),
+        };
+        Ok(Self {
+            rates: Rates {
+                copy: rate(&section.copy, 100_000_000)?,
+                per_target: rate(&section.per_target, 0)?,
+                total: rate(&section.total, 0)?,
+            },
+            max_replica_lag,
+            ignore_replicas: section.ignore_replicas.clone(),
+            health_query: section.health_query.as_ref().map(|query| query.get_ref().clone()),
+            max_retained_wal,
+        })
+    }
+}
+
+fn is_off(text: &str) -> bool {
+    text.trim().eq_ignore_ascii_case("off")
+}
+
+fn parse_size(text: &str, least: ByteSize) -> Option<Option<NonZeroU64>> {
+    let size = text.trim().parse::<ByteSize>().ok().filter(|&size| size >= least);
+    if is_off(text) { Some(None) } else { size.map(|size| NonZeroU64::new(size.as_u64())) }
+}
+
+pub fn parse_rate(text: &str) -> Result<Rate, &'static str> {
+    let text = text.trim().to_lowercase();
+    parse_size(text.strip_suffix("/s").unwrap_or(&text), ByteSize::kb(1))
+        .ok_or("expected a rate of 1kB/s or more, such as \"100MB/s\", or \"off\"")
+}
