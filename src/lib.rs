@@ -3,6 +3,7 @@
 pub mod cli;
 pub mod demo;
 
+pub mod advisor;
 pub mod driver;
 
 pub mod cutover;

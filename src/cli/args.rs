@@ -32,6 +32,10 @@ pub struct PlanFile {
 pub enum Command {
     /// Reshard throwaway local servers under live writes, and audit the result
     Demo,
+    /// Rank candidate shard keys, and show skew and hot keys; reads a sample, and changes nothing
+    Analyze(super::analyze::Analyze),
+    /// Write a plan to review, with a forecast: a first one, or the next after the last; starts nothing
+    Plan(Box<super::planner::Planner>),
     /// Print the owners of keys under [from] and [to], from the plan alone
     Route {
         #[command(flatten)]

@@ -89,5 +89,12 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
     let found = findings.report(fleet.topology()).passed(remedy)?;
     let mut fields = json!(found);
     fields["warnings"] = json!(warnings);
-    Ok(Output { text: format!("{}\nNothing was changed.", report::flows(&found)), fields })
+    let mut text = report::flows(&found);
+    // Once writes have switched, the flows lead back, and there is nothing left to foretell.
+    if side == Side::From {
+        let forecast = crate::advisor::of_dry_run(fleet, &findings).await?;
+        text = format!("{text}\n\n{}", super::forecast::outlook(&forecast));
+        fields["forecast"] = json!(forecast);
+    }
+    Ok(Output { text: format!("{text}\nNothing was changed."), fields })
 }

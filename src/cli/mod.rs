@@ -1,11 +1,17 @@
 //! Arguments in; reports, progress and exit codes out.
 
+mod analyze;
 mod args;
+mod compare;
 mod confirm;
+mod draw;
+mod forecast;
 mod inspect;
+mod planner;
 mod progress;
 mod report;
 mod route;
+mod sources;
 mod status;
 mod steer;
 
@@ -56,6 +62,8 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     let (plan, wish) = match cli.command {
         Command::Demo => return crate::demo::run().await.and_then(report::demo),
         Command::Route { .. } => unreachable!("it has no output to return"),
+        Command::Analyze(ref analyze) => return analyze.run().await,
+        Command::Plan(ref planner) => return planner.run(cli.json).await,
         Command::Check { ref plan, sql } => {
             let (fleet, _shown) = open(plan, bar)?;
             return watchdog::beside(&fleet, false, inspect::check(&fleet, sql)).await;
@@ -103,17 +111,21 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
 }
 
 fn read_plan(file: &PlanFile, env: &dyn Fn(&str) -> Option<String>) -> Result<Plan> {
-    let path = file.path.display().to_string();
+    Plan::parse(&read_text(&file.path)?, &file.path.display().to_string(), env)
+}
+
+fn read_text(file: &std::path::Path) -> Result<String> {
+    let path = file.display().to_string();
     let mut text = String::new();
     let unreadable = |error: io::Error| match error.kind() {
         io::ErrorKind::InvalidData => Error::usage("a plan must be saved as UTF-8"),
         _ => Error::usage(error.to_string()),
     };
-    let read = std::fs::File::open(&file.path).and_then(|file| file.take(MAX_PLAN_BYTES + 1).read_to_string(&mut text));
+    let read = std::fs::File::open(file).and_then(|file| file.take(MAX_PLAN_BYTES + 1).read_to_string(&mut text));
     if read.map_err(unreadable).context(&path)? as u64 > MAX_PLAN_BYTES {
         return Err(Error::usage(format!("{path}: a plan is at most {} MiB", MAX_PLAN_BYTES >> 20)));
     }
-    Plan::parse(&text, &path, env)
+    Ok(text)
 }
 
 /// The fleet's progress is shown for as long as the handle lives.

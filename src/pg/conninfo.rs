@@ -1,5 +1,6 @@
 //! libpq's text formats: connection strings, the service file and the password file. No I/O.
 
+use crate::plan::Location;
 use percent_encoding::percent_decode_str;
 
 pub type Pairs = Vec<(String, String)>;
@@ -9,6 +10,21 @@ pub fn parse(conninfo: &str) -> Option<Pairs> {
     let conninfo = conninfo.trim();
     let url = conninfo.strip_prefix("postgres://").or_else(|| conninfo.strip_prefix("postgresql://"));
     url.map_or_else(|| key_values(conninfo), url_values)
+}
+
+/// The same login at another host, port and database, as `key=value` pairs.
+pub fn redirected(conninfo: &str, Location { host, port, dbname }: &Location) -> String {
+    let names = ["host", "port", "dbname"];
+    let kept = |(name, value): &(String, String)| !value.is_empty() && name != "hostaddr" && !names.contains(&&**name);
+    let login = parse(conninfo).unwrap_or_default().into_iter().filter(kept);
+    let pairs = names.map(str::to_owned).into_iter().zip([host, port, dbname].map(String::clone)).chain(login).map(
+        |(name, value)| match value.is_empty() || value.contains(|c: char| c.is_whitespace() || c == '\'' || c == '\\')
+        {
+            true => format!("{name}='{}'", value.replace('\\', r"\\").replace('\'', r"\'")),
+            false => format!("{name}={value}"),
+        },
+    );
+    pairs.collect::<Vec<_>>().join(" ")
 }
 
 /// `[user[:password]@][host][:port][,…][/dbname][?name=value&…]`

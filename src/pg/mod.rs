@@ -13,6 +13,7 @@ pub mod sql;
 mod tls;
 mod wire;
 
+pub use conninfo::redirected;
 pub use endpoint::Endpoint;
 pub use handover::Carrier;
 pub use login::{Access, Login, VALUE_SETTINGS};

@@ -8,7 +8,7 @@ use toml::Spanned;
 #[derive(Debug)]
 pub struct Fault {
     span: Range<usize>,
-    message: String,
+    pub message: String,
 }
 
 impl Fault {
@@ -49,7 +49,7 @@ impl From<toml::de::Error> for Fault {
 }
 
 /// Cuts a line off where a password may begin. The line may be broken in any way, so it is not parsed.
-fn hide_password(line: &str) -> String {
+pub fn hide_password(line: &str) -> String {
     let in_url = line.find("://").and_then(|at| {
         let colon = at + 3 + line[at + 3..].find(':')?;
         line[colon..].contains('@').then_some(colon + 1)

@@ -1,5 +1,6 @@
 //! The plan file: one move, described in TOML. No I/O.
 
+mod draft;
 mod fault;
 mod hooks;
 mod map;
@@ -7,12 +8,15 @@ mod pins;
 mod placement;
 mod schemes;
 mod settings;
+mod standing;
 mod tables;
 mod throttle;
 
+pub use draft::{Draft, Note, printable};
 pub use hooks::Hooks;
 pub use map::{KeyTypes, Location, Map};
 pub use settings::suggestion;
+pub use standing::{Standing, check_name, default_spec, expand};
 pub use tables::{TableName, TableRule, Tables};
 pub use throttle::{Rate, Rates, Throttle, parse_rate};
 

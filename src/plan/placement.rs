@@ -61,7 +61,7 @@ pub fn read_both(
     pins::complete_directories(specs, [from, to])
 }
 
-fn read(place: &Spanned<Section>, known: &BTreeMap<Text, Text>) -> Result<Spec, Fault> {
+pub fn read(place: &Spanned<Section>, known: &BTreeMap<Text, Text>) -> Result<Spec, Fault> {
     let section = place.get_ref();
     let kind = match (&section.scheme, &section.shards, &section.pins) {
         (Some(word), ..) => settings::word(word, &KINDS)?,

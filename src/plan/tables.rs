@@ -27,14 +27,18 @@ impl TableName {
 /// As a person would write it in a plan.
 impl fmt::Display for TableName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let written = |part: &str| match identifiers(part) {
-            Some(parts) if parts == [part] => part.to_owned(),
-            _ => format!("\"{}\"", part.replace('"', "\"\"")),
-        };
         if self.schema != "public" {
-            write!(f, "{}.", written(&self.schema))?;
+            write!(f, "{}.", identifier(&self.schema))?;
         }
-        f.write_str(&written(&self.name))
+        f.write_str(&identifier(&self.name))
+    }
+}
+
+/// In quotes where it needs them.
+pub fn identifier(name: &str) -> String {
+    match identifiers(name) {
+        Some(parts) if parts == [name] => name.to_owned(),
+        _ => format!("\"{}\"", name.replace('"', "\"\"")),
     }
 }
 

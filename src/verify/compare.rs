@@ -74,14 +74,21 @@ fn add_totals(scan: &Scan, views: &[Arc<View>], tallies: &[Tally], findings: &mu
     };
     for (view, tally) in views.iter().zip(tallies) {
         for (standing, sum) in &tally.totals {
+            let held = findings.held.entry(view.shard).or_default();
             match *standing {
-                Standing::Stays => findings.staying.add(sum),
+                Standing::Stays => {
+                    let is_whole = scan.table.routing().is_empty();
+                    *if is_whole { &mut held.resting_bytes } else { &mut held.staying_bytes } += sum.bytes;
+                    findings.staying.add(sum);
+                }
                 Standing::Original(target) => {
+                    held.leaving_bytes += sum.bytes;
                     findings.moving.add(sum);
                     add(view.shard, target, sum, false);
                 }
                 Standing::Copy(source) => add(source, view.shard, sum, true),
                 Standing::Reference if view.shard == leader => {
+                    findings.reference_bytes += sum.bytes;
                     topology.followers(scan.side).into_iter().for_each(|target| add(leader, target, sum, false))
                 }
                 Standing::Reference if !view.originals => add(leader, view.shard, sum, true),

@@ -4,7 +4,7 @@ mod compare;
 mod report;
 mod scan;
 
-pub use report::{Fault, Findings, Report};
+pub use report::{Fault, Findings, Held, Report};
 
 use crate::catalog::{self, Table};
 use crate::copy::mend;

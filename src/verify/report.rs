@@ -41,12 +41,30 @@ pub struct Damage {
     pub partial: bool,
 }
 
+/// The bytes of the rows that a shard owns, by what becomes of them.
+#[derive(Clone, Copy, Default)]
+pub struct Held {
+    pub leaving_bytes: u64,
+    pub staying_bytes: u64,
+    /// Of whole tables that stay, which the copy does not read.
+    pub resting_bytes: u64,
+}
+
+impl Held {
+    pub fn bytes(self) -> u64 {
+        self.leaving_bytes + self.staying_bytes + self.resting_bytes
+    }
+}
+
 #[derive(Default)]
 pub struct Findings {
     /// By source and target: the source's rows, and the target's if they were compared.
     pub flows: BTreeMap<(ShardId, ShardId), (Sum, Option<Sum>)>,
     pub staying: Sum,
     pub moving: Sum,
+    pub held: BTreeMap<ShardId, Held>,
+    /// On the leader.
+    pub reference_bytes: u64,
     pub damage: Vec<Damage>,
 }
 

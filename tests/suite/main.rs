@@ -2,6 +2,7 @@
 
 mod support;
 
+mod analyze;
 mod applications;
 mod chaos;
 mod commands;
@@ -17,6 +18,7 @@ mod keys;
 mod matrix;
 mod pagila;
 mod placement;
+mod planner;
 mod plans;
 mod preflight;
 mod production;

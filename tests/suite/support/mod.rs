@@ -179,16 +179,28 @@ impl World {
     /// The plan follows the arguments, unless they name it.
     pub fn command(&self, arguments: &str) -> Command {
         let plan = (!arguments.contains(".toml")).then_some("plan.toml");
+        self.reshard(arguments.split(' ').chain(plan).chain(["--json"]))
+    }
+
+    /// With these arguments alone, and each shard's address in `<NAME>_URL`.
+    pub fn reshard<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_reshard"));
-        command
-            .args(arguments.split(' '))
-            .args(plan)
-            .arg("--json")
-            .current_dir(&self.folder)
-            .envs(self.variables.clone());
+        command.args(arguments).current_dir(&self.folder);
+        command.envs(self.shards.iter().map(|(name, url)| (format!("{}_URL", name.to_uppercase()), url)));
+        command.envs(self.variables.clone());
         command.envs(self.programs.iter().map(|folder| ("RESHARD_PG_BIN", folder)));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         command
+    }
+
+    /// For a command that takes no plan. `@name` stands for a shard's address.
+    pub async fn advise(&self, arguments: &str) -> Ran {
+        let address = |word: &str| match word.split_once('@') {
+            Some((before, shard)) if self.shards.contains_key(shard) => format!("{before}{}", self.shards[shard]),
+            _ => word.to_owned(),
+        };
+        let arguments: Vec<_> = arguments.split(' ').map(address).collect();
+        finish(self.reshard(arguments.iter().map(String::as_str).chain(["--json"])).spawn().unwrap()).await
     }
 
     pub fn spawn(&self, arguments: &str) -> Child {
