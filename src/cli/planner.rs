@@ -108,8 +108,9 @@ impl Planner {
     }
 
     fn origin(&self) -> Result<Origin> {
-        let is_file =
-            |source: &&String| !source.is_empty() && (!sources::is_database(source) || Path::new(source).is_file());
+        // What may be a mistyped URL must not be repeated as the name of a missing file.
+        let is_address = |source: &str| sources::is_database(source) || source.contains('@') || source.is_empty();
+        let is_file = |source: &&String| Path::new(source).exists() || !is_address(source);
         let (files, databases): (Vec<_>, Vec<_>) = self.sources.iter().partition(is_file);
         let databases = sources::databases(databases)?;
         let standing = match files[..] {

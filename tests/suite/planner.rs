@@ -175,14 +175,14 @@ async fn every_scheme_grows_shrinks_and_evens_out() {
     let directory = "scatter_queries = 'filtered'\ntables.'*' = 't'\nfrom.pins.old = [999]
         to = { scheme = 'directory', shards = ['s0', 's1', 's2'], pins.s0 = [999] }";
     world.plan("last", directory);
-    let owner = async |shard| world.sql(shard, "SELECT min(t) FROM notes").await.remove(0).parse::<i64>().unwrap();
-    let key = owner("s1").await;
+    let key: i64 = world.sql("s1", "SELECT min(t) FROM notes").await[0].parse().unwrap();
     let moved = settings(&plan(&world, &format!("last.toml --isolate {key} --onto s2")).await);
     assert_eq!(
         [&moved["from"]["pins"], &moved["to"]["pins"]],
         [&json!({ "s0": [999], "s1": [key] }), &json!({ "s0": [999], "s2": [key] })]
     );
     world.ok("check").await;
+    world.plan("last", directory);
     let drained = plan(&world, "last.toml --drain s1").await;
     assert_eq!(sizes(&drained["forecast"], "after_bytes")["s1"], 0.0);
     world.ok("check").await;

@@ -21,11 +21,12 @@ pub struct Profile {
     pub rises: bool,
 }
 
+#[derive(Default)]
 struct Seen {
     bytes: f64,
     /// The number of pages that it is on, and the last of them with its batch.
     pages: u32,
-    last: (usize, u32),
+    last: Option<(usize, u32)>,
 }
 
 impl Profile {
@@ -43,19 +44,13 @@ impl Profile {
                     profile.null_bytes += row.load.bytes;
                     continue;
                 };
-                let place = (number, row.page);
-                match seen.get_mut(&*value) {
-                    Some(it) => {
-                        *it = Seen {
-                            bytes: it.bytes + row.load.bytes,
-                            pages: it.pages + u32::from(it.last != place),
-                            last: place,
-                        }
-                    }
-                    None => {
-                        drop(seen.insert(value.as_ref().into(), Seen { bytes: row.load.bytes, pages: 1, last: place }))
-                    }
-                }
+
+                let it = match seen.get_mut(&*value) {
+                    Some(it) => it,
+                    None => seen.entry(value.as_ref().into()).or_default(),
+                };
+                it.bytes += row.load.bytes;
+                it.pages += u32::from(it.last.replace((number, row.page)) != Some((number, row.page)));
                 if previous.0 == row.page {
                     neighbours += 1.0;
                     changes += f64::from(previous.1 != *value);

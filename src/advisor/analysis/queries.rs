@@ -73,6 +73,7 @@ impl Statement {
             match (word(at), *clause) {
                 ("(", outer) => clauses.push(if outer == "into" { "where" } else { outer }),
                 (")", _) => clauses.truncate((clauses.len() - 1).max(1)),
+                ("from", _) if word(at - 1) == "distinct" => {}
                 ("from" | "join" | "update" | "using", _) => *clause = "from",
                 (keyword @ ("values" | "select"), "into") => {
                     statement.inserts_all = word(at - 1) != ")";
@@ -126,6 +127,7 @@ mod tests {
             ("UPDATE orders SET tenant = $1 WHERE id = $2 RETURNING tenant", false),
             ("INSERT INTO orders (id, Tenant) VALUES ($1, $2)", true),
             ("INSERT INTO orders (id) SELECT tenant FROM users", false),
+            ("DELETE FROM orders WHERE a IS DISTINCT FROM b AND tenant = $1", true),
             ("insert into orders values ($1, $2)", true),
         ] {
             let statement = Statement::read(text);

@@ -57,7 +57,7 @@ impl Planner<'_> {
         let giants = self.weights.keys.iter().filter(|&&(key, bytes)| bytes > mean && unpinned(key));
         match giants.max_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((key, bytes)) => format!(
-                "the key {} alone has {}, and a key is never divided",
+                "the key {} alone has {}, and a key is never divided; --isolate gives one a shard of its own",
                 key.text().map_or("NULL".to_owned(), |text| printable(&text)),
                 bytesize::ByteSize(whole(*bytes)).display().si()
             ),

@@ -41,21 +41,39 @@ pub fn level(cells: &mut [Cell], fixed: &[f64], roles: &[Role]) {
     }
 }
 
-/// Deals cells out in their order, one run to each shard of `to`, so that all end up about as full.
-/// Each comes with what else it holds, and gets a cell if there are enough.
+/// Deals cells out in their order, one run to each shard of `to`: so that the fullest is as empty as it
+/// can be, and within that evenly. Each comes with what else it holds, and gets a cell if there are enough.
 pub fn deal(cells: &mut [&mut Cell], to: &[(usize, f64)]) {
     let (mut left, mut next) = (cells.iter().map(|cell| cell.bytes).sum::<f64>(), 0);
+    let all = left + to.iter().map(|shard| shard.1).sum::<f64>();
+    let most = crossing(all * 2.0, |most| earliest_starts(cells, to, most)[0] == 0);
+    let starts = earliest_starts(cells, to, most);
     for (place, &(shard, fixed)) in to.iter().enumerate() {
-        let later = to.len() - place - 1;
         let room = |level: f64| to[place..].iter().map(|&(_, fixed)| (level - fixed).max(0.0)).sum::<f64>();
-        let mut wanted = crossing(left + fixed, |level| room(level) >= left) - fixed;
-        let (first, end) = (next, cells.len().saturating_sub(later).max(next + 1).min(cells.len()));
-        while next < end && (next == first || later == 0 || cells[next].bytes / 2.0 <= wanted) {
-            (wanted, left) = (wanted - cells[next].bytes, left - cells[next].bytes);
+        let (level, mut load) = (crossing(all, |level| room(level) >= left), fixed);
+        let end = cells.len().saturating_sub(to.len() - place - 1).max(next + 1).min(cells.len());
+        let needed = starts[place + 1].max(next + 1);
+        let fits = |load: f64, bytes: f64| load + bytes / 2.0 <= level && load + bytes <= most;
+        while next < end && (next < needed || fits(load, cells[next].bytes)) {
+            (load, left) = (load + cells[next].bytes, left - cells[next].bytes);
             cells[next].holder = shard;
             next += 1;
         }
     }
+}
+
+/// Where each run begins if the shards, from the last back, each take cells up to `most`. One more
+/// entry marks the end.
+fn earliest_starts(cells: &[&mut Cell], to: &[(usize, f64)], most: f64) -> Vec<usize> {
+    let mut starts = vec![cells.len(); to.len() + 1];
+    for (place, &(_, mut load)) in to.iter().enumerate().rev() {
+        let taken = cells[..starts[place + 1]].iter().rev().take_while(|cell| {
+            load += cell.bytes;
+            load <= most
+        });
+        starts[place] = starts[place + 1] - taken.count();
+    }
+    starts
 }
 
 /// The lowest level up to `most` that is `enough`.
@@ -174,6 +192,13 @@ mod tests {
         let mut cells = cells(&[&[450, 450], &[1; 100]]);
         level(&mut cells, &[0.0; 2], &[Role::Both; 2]);
         assert_eq!(loads(&cells, 2), [500.0, 500.0]);
+    }
+
+    #[test]
+    fn a_run_does_not_add_to_a_giant() {
+        let mut cells = cells(&[&[[1; 130].as_slice(), &[140], &[1; 130]].concat()]);
+        deal(&mut Vec::from_iter(&mut cells), &[(0, 0.0), (1, 0.0), (2, 0.0), (3, 0.0)]);
+        assert_eq!(loads(&cells, 4), [130.0, 140.0, 65.0, 65.0]);
     }
 
     proptest! {

@@ -77,7 +77,7 @@ pub fn members(spec: &Spec) -> Vec<String> {
 }
 
 fn mean(loads: &Loads, shards: &[String]) -> f64 {
-    shards.iter().filter_map(|shard| loads.get(shard)).sum::<f64>() / shards.len() as f64
+    shards.iter().filter_map(|shard| loads.get(shard)).sum::<f64>() / shards.len().max(1) as f64
 }
 
 /// The largest of the scheme's shards over their mean.

@@ -43,6 +43,8 @@ pub fn tune(spec: &Spec, before: &Spec, free: &[String], tolerance: f64, weights
     let weights = weights.thinned(MOST_KEYS);
     let (old_names, old) = placed(before);
     let owners: Vec<_> = weights.keys.iter().map(|&(key, _)| old.owner(key).map(|it| &old_names[it.0])).collect();
+    // No weight brings a shard with such a key down to the mean, so the mean is that of the others.
+    let giant = weights.keys.iter().map(|key| key.1).sum::<f64>() / spec.shards.len() as f64;
     let first = points(spec);
     let mut wished: BTreeMap<_, _> = first.iter().map(|(shard, &count)| (shard, f64::from(count))).collect();
     let mut best = (f64::INFINITY, spec.clone());
@@ -50,12 +52,16 @@ pub fn tune(spec: &Spec, before: &Spec, free: &[String], tolerance: f64, weights
         let points = wished.iter().map(|(&shard, count)| (shard.clone(), count.round() as u32)).collect();
         let tried = with_points(spec, &spec.shards, &points);
         let ((names, placement), mut loads, mut moved) = (placed(&tried), weights.fixed.clone(), 0.0);
+        let mut ordinary = spec.shards.clone();
         for (&(key, bytes), was) in weights.keys.iter().zip(&owners) {
             let Some(owner) = placement.owner(key).map(|owner| &names[owner.0]) else { continue };
             *loads.entry(owner.clone()).or_default() += bytes;
+            if bytes > giant {
+                ordinary.retain(|shard| shard != owner);
+            }
             moved += if *was == Some(owner) { 0.0 } else { bytes };
         }
-        let (mean, load) = (mean(&loads, &spec.shards), |shard: &String| loads.get(shard).copied().unwrap_or(0.0));
+        let (mean, load) = (mean(&loads, &ordinary), |shard: &String| loads.get(shard).copied().unwrap_or(0.0));
         if free.iter().all(|shard| (load(shard) - mean).abs() <= tolerance * mean) {
             return tried;
         }
