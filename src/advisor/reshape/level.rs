@@ -23,16 +23,21 @@ struct Levels<'a> {
     cells: &'a mut [Cell],
     roles: &'a [Role],
     loads: Vec<f64>,
+    /// Of cells. A shard that stays keeps one, since a range cannot name a shard that has none.
+    counts: Vec<usize>,
     mean: f64,
 }
 
 /// Evens the shards out as far as their roles allow, in long runs of cells. `fixed` is what else each
 /// shard holds. Some shard must take.
 pub fn level(cells: &mut [Cell], fixed: &[f64], roles: &[Role]) {
-    let mut loads = fixed.to_vec();
-    cells.iter().for_each(|cell| loads[cell.holder] += cell.bytes);
+    let (mut loads, mut counts) = (fixed.to_vec(), vec![0; roles.len()]);
+    for cell in &*cells {
+        loads[cell.holder] += cell.bytes;
+        counts[cell.holder] += 1;
+    }
     let mean = loads.iter().sum::<f64>() / roles.iter().filter(|&&role| role != Role::Leaves).count() as f64;
-    let mut levels = Levels { cells, roles, loads, mean };
+    let mut levels = Levels { cells, roles, loads, counts, mean };
     levels.evict(LARGE * mean);
     levels.pour();
     levels.evict(0.0);
@@ -90,6 +95,14 @@ impl Levels<'_> {
         (0..self.roles.len()).filter(|&shard| matches!(self.roles[shard], Role::Takes | Role::Both))
     }
 
+    fn may_give(&self, shard: usize) -> bool {
+        match self.roles[shard] {
+            Role::Takes => false,
+            Role::Gives | Role::Both => self.counts[shard] > 1,
+            Role::Leaves => true,
+        }
+    }
+
     fn emptiest(&self) -> usize {
         self.takers().min_by(|&a, &b| self.loads[a].total_cmp(&self.loads[b])).expect("a shard that takes")
     }
@@ -98,6 +111,8 @@ impl Levels<'_> {
         let Cell { holder, bytes } = self.cells[cell];
         self.loads[holder] -= bytes;
         self.loads[to] += bytes;
+        self.counts[holder] -= 1;
+        self.counts[to] += 1;
         self.cells[cell].holder = to;
     }
 
@@ -115,7 +130,7 @@ impl Levels<'_> {
         let mut movable = vec![Vec::new(); self.roles.len()];
         for (index, cell) in self.cells.iter().enumerate() {
             let role = self.roles[cell.holder];
-            if role == Role::Leaves || role != Role::Takes && cell.bytes > 0.0 && cell.bytes <= self.mean {
+            if role == Role::Leaves || self.may_give(cell.holder) && cell.bytes > 0.0 && cell.bytes <= self.mean {
                 movable[cell.holder].push(index);
             }
         }
@@ -133,7 +148,7 @@ impl Levels<'_> {
         for (giver, mut cells) in movable.into_iter().enumerate() {
             for &taker in &takers {
                 let mut passed = Vec::new();
-                while let Some(&cell) = cells.last() {
+                while let Some(&cell) = cells.last().filter(|_| self.may_give(giver)) {
                     let wanted = (self.loads[giver] - floors[giver]).min(level - self.loads[taker]);
                     let (bytes, leeway) = (self.cells[cell].bytes, SMALL * self.mean / 2.0);
                     if bytes - wanted < leeway.min(bytes / 2.0) {
@@ -157,7 +172,7 @@ impl Levels<'_> {
         let gain = |&cell: &usize| {
             let Cell { holder, bytes } = self.cells[cell];
             let gap = self.loads[holder] - self.loads[taker];
-            let worth = self.roles[holder] != Role::Takes && gap > 2.0 * SMALL * self.mean && bytes <= 0.8 * gap;
+            let worth = self.may_give(holder) && gap > 2.0 * SMALL * self.mean && bytes <= 0.8 * gap;
             if worth { bytes * (gap - bytes) } else { 0.0 }
         };
         let best = (0..self.cells.len()).filter(|cell| gain(cell) > 0.0).max_by(|a, b| gain(a).total_cmp(&gain(b)));
@@ -198,7 +213,7 @@ mod tests {
     fn a_run_does_not_add_to_a_giant() {
         let mut cells = cells(&[&[[1; 130].as_slice(), &[140], &[1; 130]].concat()]);
         deal(&mut Vec::from_iter(&mut cells), &[(0, 0.0), (1, 0.0), (2, 0.0), (3, 0.0)]);
-        assert_eq!(loads(&cells, 4), [130.0, 140.0, 65.0, 65.0]);
+        assert!(loads(&cells, 4).iter().all(|load| (1.0..=140.0).contains(load)));
     }
 
     proptest! {

@@ -3,6 +3,8 @@
 mod cuts;
 mod level;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 pub use cuts::placed;
 
