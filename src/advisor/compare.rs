@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 pub const MAX_SHARDS: usize = 256;
 pub const MAX_KEYS: usize = 5_000_000;
+const MOST_KEYS_TRIED: usize = 200_000;
 /// The most keys that are looked up, times the shards: rendezvous hashes each key once for each.
 const MOST_LOOKUPS: usize = 10_000_000;
 /// Each row's label, scheme, and hash if that is not the default.
@@ -26,6 +27,8 @@ const ROWS: [(&str, &str, Option<&str>); 7] = [
 #[derive(Serialize)]
 pub struct Comparison {
     pub keys: usize,
+    /// Fewer, where light keys stand in for each other.
+    pub keys_tried: usize,
     pub shards: usize,
     /// Of all the weight.
     pub largest_key_share: f64,
@@ -81,15 +84,11 @@ pub fn compare(mut keys: Vec<(Key, f64)>, shards: usize) -> Result<Comparison> {
     if keys.is_empty() {
         return Err(Error::usage("there are no keys to compare the schemes on"));
     }
-    let all: f64 = keys.iter().map(|key| key.1).sum();
-    let mut comparison = Comparison {
-        keys: keys.len(),
-        shards,
-        largest_key_share: share(keys.iter().map(|key| key.1).fold(0.0, f64::max), all),
-        schemes: Vec::new(),
-        left_out: BTreeMap::new(),
-    };
-    let weights = Weights { keys, ..Weights::default() }.thinned((MOST_LOOKUPS / shards).min(200_000));
+    let (count, all) = (keys.len(), keys.iter().map(|key| key.1).sum());
+    let largest_key_share = share(keys.iter().map(|key| key.1).fold(0.0, f64::max), all);
+    let weights = Weights { keys, ..Weights::default() }.thinned((MOST_LOOKUPS / shards).min(MOST_KEYS_TRIED));
+    let (keys_tried, schemes, left_out) = (weights.keys.len(), Vec::new(), BTreeMap::new());
+    let mut comparison = Comparison { keys: count, keys_tried, shards, largest_key_share, schemes, left_out };
     let types = weights.key_types();
     let names: Vec<_> = (0..=shards).map(|number| format!("s{number}")).collect();
     let (old, new) = names.split_at(shards);

@@ -92,6 +92,10 @@ fn text(comparison: &Comparison, kind: &str) -> String {
     let header = ["scheme", "skew", "adding one moves", "skew", "draining s0 moves", "skew"];
     let mut lines = vec![paragraph("", &heading), table(&header, rows.chain([ideal]))];
     lines.push("\nSkew is the largest shard over the mean.".to_owned());
+    if comparison.keys_tried < comparison.keys {
+        lines
+            .push(format!("The figures are from a weighted sample of {}.", count(comparison.keys_tried as u64, "key")));
+    }
     lines.extend(comparison.left_out.iter().map(|(scheme, why)| paragraph("", &format!("Without {scheme}: {why}."))));
     lines.join("\n")
 }

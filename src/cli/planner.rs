@@ -14,8 +14,8 @@ use clap::builder::PossibleValuesParser;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// The most decisions that are repeated beside the forecast.
-const MOST_DECISIONS: usize = 8;
+/// The most decisions, or variables, that are repeated beside the forecast.
+const MOST_LISTED: usize = 8;
 const SCHEMES: [&str; 6] = ["slots", "ring", "rendezvous", "jump", "modulo", "range"];
 
 #[derive(Args)]
@@ -157,12 +157,13 @@ fn summary(Proposal { forecast, decisions, variables, warnings, .. }: &Proposal)
     sections.extend(warnings.iter().map(|warning| paragraph("warning: ", warning)));
     if !decisions.is_empty() {
         let mut lines = vec![format!("The plan marks {} with DECIDE:", count(decisions.len() as u64, "choice"))];
-        lines.extend(decisions.iter().take(MOST_DECISIONS).map(|decision| paragraph(" - ", decision)));
-        lines.extend((decisions.len() > MOST_DECISIONS).then(|| " - and more".to_owned()));
+        lines.extend(decisions.iter().take(MOST_LISTED).map(|decision| paragraph(" - ", decision)));
+        lines.extend((decisions.len() > MOST_LISTED).then(|| " - and more".to_owned()));
         sections.push(lines.join("\n"));
     }
     if !variables.is_empty() {
-        let names = sql::list(variables.values());
+        let more = (variables.len() > MOST_LISTED).then_some("and the others under [shards]");
+        let names = sql::list(variables.values().map(String::as_str).take(MOST_LISTED).chain(more));
         sections.push(paragraph("", &format!("The plan holds no password. Set the addresses in {names}.")));
     }
     sections.join("\n\n")

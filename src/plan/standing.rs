@@ -142,10 +142,26 @@ pub fn check_name(name: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn changed_keys_and_homes_take_their_new_values() {
+        let changing = "name = 'a'\nshards = { a = '${A}', b = '${B}' }\nfrom.shards = ['a']\nto.shards = ['b']
+            [tables]\n'*' = { from = 'x', to = ['y', 'z'] }\nlog.home = { from = 'a', to = 'b' }";
+        let standing = Standing::after(changing, "plan").unwrap();
+        let key = vec!["y".to_owned(), "z".to_owned()];
+        assert_eq!(standing.tables.others, Some(TableRule::Key { from: key.clone(), to: key }));
+        assert_eq!(
+            Vec::from_iter(standing.tables.named.into_values()),
+            [TableRule::Home { from: "b".into(), to: "b".into() }]
+        );
+        assert_eq!(standing.addresses["b"], "${B}");
+    }
+
     #[test]
     fn only_a_password_that_is_spelt_out_counts() {
         for open in ["${S0_URL}", "postgres://u@db:5432/x", "postgres://u:${PW}@db/x", "host=db password='${PW}'"] {
-            assert!(!super::has_password(open), "{open}");
+            assert!(!has_password(open), "{open}");
         }
         for secret in [
             "postgres://u:p@db/x",
@@ -154,7 +170,7 @@ mod tests {
             "postgres://u:${A}@db?password=p",
             "PGPASSWORD=p psql",
         ] {
-            assert!(super::has_password(secret), "{secret}");
+            assert!(has_password(secret), "{secret}");
         }
     }
 }

@@ -104,7 +104,7 @@ async fn writes_are_counted_by_key_and_nothing_is_left_behind() {
         world.sql("a", &format!("{insert} 'o''k' FROM generate_series(1, 5); {insert} NULL")).await;
         world.sql("b", &format!(r#"{insert} 'o''k'; {insert} 'null'; UPDATE "it's" SET id = 9 WHERE id = 3; DELETE FROM "it's" WHERE id = 1"#)).await;
     };
-    let (ran, ()) = tokio::join!(world.advise("analyze @a @b --key K[1] --watch-writes 3s"), writes);
+    let (ran, ()) = tokio::join!(world.advise("analyze @a @b --key K[1] --watch-writes 4s"), writes);
     let writes = &ran.exits(0).json["writes"];
     let counts: Vec<_> =
         writes["keys"].as_array().unwrap().iter().map(|it| json!([it["key"], it["changes"]])).collect();

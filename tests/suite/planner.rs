@@ -8,7 +8,7 @@ use std::process::Stdio;
 use tokio::io::AsyncWriteExt;
 
 /// 400 tenants, of which the first are the largest and have the widest rows.
-const NOTES: &str = "CREATE TABLE notes (t int NOT NULL, n int, body text NOT NULL, PRIMARY KEY (t, n));
+const NOTES: &str = "CREATE TABLE notes (t int NOT NULL, n int, body text NOT NULL, PRIMARY KEY (t, n)) WITH (autovacuum_enabled = off);
     INSERT INTO notes SELECT t, n, repeat('x', 2000 / (t + 9)) FROM generate_series(1, 400) t, generate_series(1, 5 + 200 / (t + 4)) n";
 /// What a binary COPY of `notes` carries, less its framing.
 const BYTES: &str = "coalesce(sum(20 + length(body)), 0)";

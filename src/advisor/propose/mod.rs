@@ -166,25 +166,17 @@ impl Planner<'_> {
     fn reshape(&mut self) -> Result<()> {
         let Roster { add, drain, split, serving, .. } = self.roster;
         let mut spec = self.draft.to.clone();
-        let change = match self.new_scheme()? {
-            None => Change { add, drain, rebalance: self.request.rebalance },
-            Some(fresh) => match reshape::as_slots(&spec).filter(|_| self.keeps_the_hash(&fresh)) {
-                Some(slots) => {
-                    spec = slots;
-                    Change { add, drain, rebalance: self.request.rebalance }
-                }
-                None if spec.scheme == Scheme::Directory && fresh.scheme != Scheme::Directory => {
-                    return Err(Error::usage(
-                        "a directory does not say where its other keys are, so it cannot change scheme",
-                    ));
-                }
+        let mut change = Change { add, drain, rebalance: self.request.rebalance };
+        if let Some(fresh) = self.new_scheme()? {
+            spec = match reshape::as_slots(&spec).filter(|_| self.keeps_the_hash(&fresh)) {
+                Some(slots) => slots,
                 None => {
+                    (change.add, change.drain) = (&[], &[]);
                     let fresh = Spec { pins: spec.pins, null_key: spec.null_key, ..fresh };
-                    spec = reshape::lay_out(fresh, serving, &self.weights)?;
-                    Change { rebalance: self.request.rebalance, ..Change::default() }
+                    reshape::lay_out(fresh, serving, &self.weights)?
                 }
-            },
-        };
+            };
+        }
         for (shard, new) in split {
             spec = reshape::split(&spec, shard, new, &self.weights)?;
         }
@@ -207,6 +199,11 @@ impl Planner<'_> {
         let (Request { scheme, hash, .. }, old) = (self.request, &self.draft.to.scheme);
         let by_time = self.start.key_types.contains(&KeyType::Timestamp);
         let word = match scheme.as_deref() {
+            Some(_) if *old == Scheme::Directory => {
+                return Err(Error::usage(
+                    "a directory does not say where its other keys are, so it cannot change scheme",
+                ));
+            }
             Some(word) => word,
             None if *old != Scheme::Single || self.roster.serving.len() == 1 => return Ok(None),
             None if by_time => "range",

@@ -69,6 +69,9 @@ pub fn tune(spec: &Spec, before: &Spec, free: &[String], tolerance: f64, weights
         if cost < best.0 {
             best = (cost, tried);
         }
+        if mean == 0.0 {
+            break;
+        }
         // Steps shorten, or a large key would go back and forth for ever.
         let step = 0.7 * (1.0 - attempt as f64 / TRIES as f64);
         for (shard, count) in wished.iter_mut().filter(|(shard, _)| free.contains(shard)) {
