@@ -85,7 +85,8 @@ impl<'a> Schema<'a> {
         let unfit = self.shards.tables().find_map(|table| readings.iter().find_map(|name| table.column(name)));
         Err(Error::usage(match unfit {
             Some(column) => format!(
-                "the column {typed} is {}; a shard key is an integer, uuid, date, timestamp, or text with a deterministic collation",
+                "the column {typed} is {}; a shard key is an integer, uuid, date, timestamp, \
+                 or text with a deterministic collation",
                 column.declared
             ),
             None => {

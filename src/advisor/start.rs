@@ -100,7 +100,8 @@ impl Start {
         let typed = typed.iter().map(|column| schema.column(column).cloned()).collect::<Result<Vec<_>>>()?;
         if !typed.is_empty() && !uses.is_empty() && !uses.contains_key(&typed) {
             return Err(Error::usage(format!(
-                "the tables have a shard key already. To change it, write {{ from = …, to = {:?} }} in a plan's `[tables]`",
+                "the tables have a shard key already. To change it, \
+                 write {{ from = …, to = {:?} }} in a plan's `[tables]`",
                 sql::list(&typed)
             )));
         }
@@ -214,7 +215,8 @@ async fn published(databases: &[Source], has_key: bool, warnings: &mut Vec<Strin
     let Some(map) = map_of(&first.connect().await?).await? else {
         if !has_key {
             return Err(Error::usage(
-                "this database publishes no map, so name its shard key with --key; `reshard analyze` ranks the candidates",
+                "this database publishes no map, so name its shard key with --key; \
+                 `reshard analyze` ranks the candidates",
             ));
         }
         let addresses = named.iter().map(|it| (it.name.clone(), it.conninfo.clone())).collect();

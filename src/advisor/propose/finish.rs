@@ -17,7 +17,8 @@ impl Planner<'_> {
         let (from, resized) = (&standing.spec, self.roster.add.len() != self.roster.drain.len());
         let about = match (&from.scheme, &to.scheme) {
             (Scheme::Single, Scheme::Slots { .. }) => {
-                "Slots can later change hands one by one, so a shard is added, drained or evened out with the least moving."
+                "Slots can later change hands one by one, so a shard is added, drained or \
+                 evened out with the least moving."
             }
             (Scheme::Modulo { .. }, Scheme::Modulo { .. }) if resized => {
                 "Under modulo most keys move. With --scheme slots, which keeps the hash, only those move that must."

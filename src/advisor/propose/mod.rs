@@ -91,7 +91,8 @@ impl Planner<'_> {
             let (Some(text), shard) = (holding.key().text(), self.start.shards.name(holding.shard)) else { continue };
             if !census.exact && !spec.pins.contains_key(&text) && self.roster.drain.iter().any(|it| it == shard) {
                 return Err(Error::refused(format!(
-                    "{shard} has keys that the directory does not list, and a sample does not find them all; raise --sample"
+                    "{shard} has keys that the directory does not list, and a sample \
+                     does not find them all; raise --sample"
                 )));
             }
             spec.pins.entry(text).or_insert_with(|| shard.to_owned());

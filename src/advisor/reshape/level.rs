@@ -218,7 +218,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_drain_moves_only_that_shard_and_overfills_none(sizes in prop::collection::vec((0..5usize, 0..1000u32), 1..300)) {
+        fn a_drain_moves_only_that_shard_and_overfills_none(
+            sizes in prop::collection::vec((0..5usize, 0..1000u32), 1..300),
+        ) {
             let before: Vec<_> = sizes.iter().map(|&(holder, bytes)| Cell { holder, bytes: bytes.into() }).collect();
             let mut after = before.clone();
             level(&mut after, &[0.0; 5], &[Role::Leaves, Role::Takes, Role::Takes, Role::Takes, Role::Takes]);
@@ -230,7 +232,8 @@ mod tests {
 
         #[test]
         fn a_new_shard_gets_its_share_and_no_other_gets_any(sizes in prop::collection::vec(1..100u32, 2000)) {
-            let before: Vec<_> = sizes.iter().zip(0..).map(|(&it, at)| Cell { holder: at / 500, bytes: it.into() }).collect();
+            let before: Vec<_> =
+                sizes.iter().zip(0..).map(|(&it, at)| Cell { holder: at / 500, bytes: it.into() }).collect();
             let mut after = before.clone();
             level(&mut after, &[0.0; 5], &[Role::Gives, Role::Gives, Role::Gives, Role::Gives, Role::Both]);
             prop_assert!(before.iter().zip(&after).all(|(old, new)| [old.holder, 4].contains(&new.holder)));

@@ -38,9 +38,10 @@ proptest! {
         let weights = Weights { keys: weighed.collect(), ..Weights::default() };
         let mut names = (0..).map(|number| format!("s{number}"));
         let mut shards: Vec<_> = names.by_ref().take(4).collect();
-        let Ok(mut spec) = lay_out(default_spec(scheme, hash, &shards).unwrap(), &shards, &weights) else { return Ok(()) };
+        let fresh = default_spec(scheme, hash, &shards).unwrap();
+        let Ok(mut spec) = lay_out(fresh, &shards, &weights) else { return Ok(()) };
         for (adds, drains, rebalance, splits) in steps {
-            let (add, drain): (Vec<_>, Vec<_>) = (names.by_ref().take(adds).collect(), shards.drain(..drains).collect());
+            let (add, drain) = (Vec::from_iter(names.by_ref().take(adds)), Vec::from_iter(shards.drain(..drains)));
             shards.extend(add.clone());
             spec.pins.retain(|_, shard| !drain.contains(shard));
             let Ok(next) = resize(&spec, &Change { add: &add, drain: &drain, rebalance }, &weights) else { break };
