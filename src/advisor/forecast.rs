@@ -6,7 +6,7 @@ use super::{Load, share, whole};
 use crate::error::Result;
 use crate::fleet::{Fleet, each};
 use crate::placement::{Homes, ShardId, Side};
-use crate::plan::{Plan, TableRule};
+use crate::plan::{Plan, Rates, TableRule};
 use crate::verify::{Findings, Held};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -148,8 +148,11 @@ impl Volumes {
         let least = sum(&|shard| held(shard).leaving_bytes.saturating_sub(arriving[shard.0].0));
 
         // A source reads whole tables to find the rows that leave, and each shard has a throttle of its own.
-        let rate = plan.copy_bytes_per_second.map(u64::from);
-        let seconds = |bytes: Option<u64>| rate.map(|rate| bytes.unwrap_or(0) as f64 / rate as f64);
+        let Rates { copy, per_target, total } = plan.throttle.rates;
+        let seconds = |read: Vec<u64>, written: Option<u64>| {
+            let limits = [(read.iter().max().copied(), copy), (Some(read.iter().sum()), total), (written, per_target)];
+            limits.into_iter().filter_map(|(bytes, rate)| Some(bytes? as f64 / rate?.get() as f64)).reduce(f64::max)
+        };
         let copied = topology.sources(Side::From).into_iter().map(|shard| before(shard) - held(shard).resting_bytes);
         // A shard that stays and receives is read twice: for its own rows, and for the copies.
         let reads = |shard| 1 + u64::from(topology.serves(Side::From, shard) && arriving[shard.0].0 > 0);
@@ -166,9 +169,9 @@ impl Volumes {
             bytes_moving,
             share_moved: share(bytes_moving as f64, all),
             least_share: share(least as f64, all),
-            throttle_bytes_per_second: rate,
-            copy_seconds: seconds(copied.max()),
-            verify_seconds: seconds(verified.max()),
+            throttle_bytes_per_second: [copy, per_target, total].into_iter().flatten().min().map(u64::from),
+            copy_seconds: seconds(copied.collect(), arriving.iter().map(|(bytes, _)| *bytes).max()),
+            verify_seconds: seconds(verified.collect(), None),
             shards,
         }
     }

@@ -107,6 +107,37 @@ async fn spread(world: &World, placement: &str) {
 }
 
 #[tokio::test]
+async fn an_eleventh_shard_takes_about_90_of_1000_slots() {
+    let names: Vec<_> = (0..10).map(|n| format!("s{n}")).collect();
+    let world = World::together(&Vec::from_iter(names.iter().map(String::as_str).chain(["old"]))).await;
+    world.plan(
+        "last",
+        &format!(
+            "from.shards = ['old']\nto = {{ scheme = 'slots', count = 1000, shards = {names:?} }}\ntables.'*' = 't'"
+        ),
+    );
+    let mut shares = BTreeMap::<String, String>::new();
+    for keys in Vec::from_iter((0..100_000).map(|key| key.to_string())).chunks(20_000) {
+        route(&world, keys)
+            .await
+            .into_iter()
+            .zip(keys)
+            .for_each(|((_, to), key)| *shares.entry(to).or_default() += &format!(",{key}"));
+    }
+    for (shard, keys) in shares {
+        world.sql(&shard, &format!("CREATE TABLE keys AS SELECT unnest('{{{}}}'::int[]) t", &keys[1..])).await;
+    }
+    let grown = plan(&world, "last.toml --add s10").await;
+    let length = |range: &Value| match range.as_str().unwrap().split_once('-') {
+        Some((first, last)) => last.parse::<u32>().unwrap() - first.parse::<u32>().unwrap() + 1,
+        None => 1,
+    };
+    let taken: u32 = settings(&grown)["to"]["slots"]["s10"].as_array().unwrap().iter().map(length).sum();
+    assert!((85..=96).contains(&taken), "{taken}");
+    assert!(grown["forecast"]["flows"].as_array().unwrap().iter().all(|flow| flow["target"] == "s10"));
+}
+
+#[tokio::test]
 async fn every_scheme_grows_shrinks_and_evens_out() {
     let world = World::together(&["old", "s0", "s1", "s2", "s3"]).await;
     world.sql("old", NOTES).await;
