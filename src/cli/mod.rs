@@ -35,7 +35,8 @@ pub async fn main() -> ExitCode {
     let bar = progress::init();
     let result = match &cli.command {
         // It needs no address, and writes its own output.
-        Command::Route { plan, keys } => read_plan(plan, &|_| Some("-".to_owned()))
+        Command::Route { plan, keys } => read_text(&plan.path)
+            .and_then(|text| Plan::unexpanded(&text, &plan.path.display().to_string()))
             .and_then(|plan| route::run(&plan.topology, keys, cli.json))
             .map(|()| None),
         _ => run(&cli, &bar).await.map(Some),
@@ -110,10 +111,6 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     Ok(output)
 }
 
-fn read_plan(file: &PlanFile, env: &dyn Fn(&str) -> Option<String>) -> Result<Plan> {
-    Plan::parse(&read_text(&file.path)?, &file.path.display().to_string(), env)
-}
-
 fn read_text(file: &std::path::Path) -> Result<String> {
     let path = file.display().to_string();
     let mut text = String::new();
@@ -130,7 +127,9 @@ fn read_text(file: &std::path::Path) -> Result<String> {
 
 /// The fleet's progress is shown for as long as the handle lives.
 fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<()>)> {
-    let fleet = Fleet::new(read_plan(file, &|name| std::env::var(name).ok())?)?;
+    let plan =
+        Plan::parse(&read_text(&file.path)?, &file.path.display().to_string(), &|name| std::env::var(name).ok())?;
+    let fleet = Fleet::new(plan)?;
     let shown = AbortOnDropHandle::new(tokio::spawn(progress::show(fleet.progress.clone(), bar.clone())));
     Ok((fleet, shown))
 }

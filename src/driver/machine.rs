@@ -123,6 +123,7 @@ pub fn notice(state: &State, gates: &[Gate], gap: Option<Gap>) -> State {
         };
         if new.stage == Stage::ReadsSwitched {
             (new.stage, new.epoch) = (Stage::Verified, new.epoch + 1);
+            new.published = false;
         }
     }
     new.published &= gates.iter().all(|&gate| gate == Gate::of(&new, Mode::Open));

@@ -83,10 +83,11 @@ impl<'a> Shift<'a> {
         let spent = purpose == Purpose::Rescue;
         let mut shift = Self { store, streams: Streams::new(mv.clone()), mv, state: record.state, spent };
         if shift.state.streams() {
-            let looks =
-                async { if purpose == Purpose::Drive { gaps::find(&shift.mv, &shift.state).await } else { Ok(None) } };
-            let (gates, gap) = tokio::try_join!(gate::read(&shift.mv), looks)?;
-            shift.record(machine::notice(&shift.state, &gates, gap)).await?;
+            shift.record(machine::notice(&shift.state, &gate::read(&shift.mv).await?, None)).await?;
+            // What a gap means depends on who owns writes, which the gates have only now confirmed.
+            if purpose == Purpose::Drive {
+                shift.record(machine::notice(&shift.state, &[], gaps::find(&shift.mv, &shift.state).await?)).await?;
+            }
         }
         Ok(shift)
     }

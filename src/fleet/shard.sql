@@ -11,6 +11,7 @@ CREATE TABLE IF NOT EXISTS reshard.shard (
     term      bigint  NOT NULL,
     active    boolean NOT NULL,  -- false once the move has let go of this shard
     inherited boolean NOT NULL,  -- an earlier move left its guards here
+    stand_ins boolean NOT NULL,  -- the application had functions of its own here, and relies on them
     layout    text    NOT NULL,  -- for an abort without the control database
     slot_timeline text,          -- the server's when the slot was made
     slot_given_up boolean NOT NULL DEFAULT false,

@@ -182,15 +182,15 @@ async fn raise_term(
         "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
          WHERE datname = current_database() AND pg_has_role(usesysid, 'USAGE')
            AND substring(application_name FROM '^reshard ' || {id} || ' ([0-9]+) ')::bigint < {term} AND {};
-         SELECT to_regclass('reshard.shard') IS NOT NULL",
+         SELECT json_build_array(to_regclass('reshard.shard') IS NOT NULL, EXISTS (SELECT FROM pg_proc WHERE pronamespace = to_regnamespace('reshard')))",
         !failpoint::broken("term")
     );
-    let installed = session.text(&evict).await? == "t";
+    let (installed, has_functions): (bool, bool) = session.json(&evict).await?;
     let mut statements = format!("SET LOCAL lock_timeout = '10s'; SELECT pg_advisory_xact_lock({lock});");
     if claim == Claim::Start {
         statements += &shard_schema();
         statements += &format!(
-            "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false, {layout})
+            "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false, {has_functions}, {layout})
              ON CONFLICT (one_row) DO UPDATE SET name = excluded.name, move_id = excluded.move_id,
                  move_name = excluded.move_name, term = 0, active = true, inherited = true, layout = excluded.layout
              WHERE NOT s.active AND s.move_id <> excluded.move_id;",

@@ -7,7 +7,6 @@ use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleR
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::time::Instant;
-use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 /// The function is made in the transaction that publishes a shard's first map, and dropped with the last.
@@ -72,25 +71,22 @@ impl Pool {
             Transaction { connection: Some(connection), has_map: self.has_map.load(Ordering::Relaxed) };
         for _ in 0..2 {
             let (client, had_map) = (transaction.client(), transaction.has_map);
-            // A control database has the schema before it has a map, and lets nobody into it.
-            let missing = [
-                SqlState::INSUFFICIENT_PRIVILEGE,
-                SqlState::INVALID_SCHEMA_NAME,
-                SqlState::UNDEFINED_FUNCTION,
-                SqlState::UNDEFINED_TABLE,
-            ];
-            let error = match is_true(client, &format!("{begin}; {}", if had_map { confirm } else { HAS_MAP })).await {
+            let error = match is_true(client, &format!("{begin}; {}", if had_map { confirm } else { HAS_MAP }))
+                .await
+                .map_err(Error::from)
+            {
                 Ok(answer) if answer == had_map => return Ok(transaction),
                 Ok(_) if had_map => return transaction.end(Err(unavailable("has another map"))).await,
                 Ok(_) => None,
-                Err(error) if error.code().is_some_and(|code| missing.contains(code)) => Some(error),
-                Err(error) => return transaction.end(Err(error.into())).await,
+                Err(error) if error.is_passing() => return transaction.end(Err(error)).await,
+                // Functions that are not there, or are being dropped, fail in many ways.
+                Err(error) => Some(error),
             };
             transaction.has_map = is_true(client, &format!("ROLLBACK; {HAS_MAP}")).await?;
             self.has_map.store(transaction.has_map, Ordering::Relaxed);
             if let Some(error) = error.filter(|_| transaction.has_map) {
                 // It has a map, and no function for these keys: a move may just have begun or ended.
-                return transaction.end(Err(unavailable(&format!("says: {}", Error::from(error))))).await;
+                return transaction.end(Err(unavailable(&format!("says: {error}")))).await;
             }
         }
         Err(unavailable("is getting or losing its map"))

@@ -6,7 +6,6 @@ use crate::failpoint;
 use crate::fleet::Move;
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
-use tokio_postgres::error::SqlState;
 
 /// Leaves guards that hold `side` to be the owner for good, and frees the shard for the next move.
 pub async fn settle(mv: &Move, shard: ShardId, side: Side) -> Result<()> {
@@ -26,17 +25,21 @@ async fn free(mv: &Move, shard: ShardId, side: Side) -> Result<()> {
 
 /// Leaves the shard as the move found it, which is with guards only if an earlier move left some.
 pub async fn restore(mv: &Move, shard: ShardId) -> Result<()> {
-    if mv.session(shard).text("SELECT inherited FROM reshard.shard").await? == "t" {
+    let (inherited, stand_ins): (bool, bool) =
+        mv.session(shard).json("SELECT json_build_array(inherited, stand_ins) FROM reshard.shard").await?;
+    if inherited {
         return settle(mv, shard, Side::From).await;
     }
-    match remove(mv, shard).await {
-        Err(error) if error.is(&SqlState::DEPENDENT_OBJECTS_STILL_EXIST) => {
-            tracing::warn!("{error}; so the functions of schema reshard stay");
-            mv.run(shard, &guard::functions(mv, &mv.layout, shard, Some(Side::From))).await?;
-            free(mv, shard, Side::From).await
-        }
-        removed => removed,
+    match &dependents(mv.session(shard)).await?[..] {
+        [] if !stand_ins => return remove(mv, shard).await,
+        _ => tracing::warn!(
+            "shard {}: the application uses the functions of schema reshard, so they stay",
+            mv.name(shard)
+        ),
     }
+    guard::set_triggers(mv, shard, Duty::None).await?;
+    mv.run(shard, &guard::functions(mv, &mv.layout, shard, Some(Side::From))).await?;
+    free(mv, shard, Side::From).await
 }
 
 pub async fn remove(mv: &Move, shard: ShardId) -> Result<()> {

@@ -35,9 +35,10 @@ async fn pause_resume_and_throttle_steer_a_running_copy() {
     assert_eq!(world.sql("a", size).await, before);
 
     assert_eq!(world.ok("throttle plan.toml 2kB/s").await["throttle"]["copy"], 2000);
+    let before = sent(&world).await;
     world.ok("resume").await;
-    until("it crawls on", async || sent(&world).await > 0).await;
-    assert!(sent(&world).await < 200);
+    until("it crawls on", async || sent(&world).await > before).await;
+    assert!(sent(&world).await < before + 200);
     world.ok("throttle plan.toml off").await;
     finish(run).await.exits(0);
     assert_split(&world).await;
