@@ -1,12 +1,15 @@
 //! Splits `shop.sql` in four, with `reshard` and with PostgreSQL's own logical replication under row
 //! filters, on the same throwaway servers. `docs/performance.md` has the method.
 
+mod support;
+
 use reshard::demo::server::{Server, connect};
 use reshard::error::{Error, Result};
 use reshard::fleet::each;
 use serde_json::Value;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
+use support::{SHOP_SQL, median, output};
 use tokio::process::Command;
 use tokio_postgres::Client;
 
@@ -34,7 +37,7 @@ async fn main() -> Result<()> {
         Bench { servers: each(0..=SHARDS, |_| Server::start(SETTINGS)).await?, scale, folder: tempfile::tempdir()? };
     let admin = connect(&bench.servers[0].url("postgres")).await?;
     admin.batch_execute("CREATE DATABASE pristine").await?;
-    let load = ["-Xq", "-v", &format!("scale={scale}"), "-f", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/shop.sql")];
+    let load = ["-Xq", "-v", &format!("scale={scale}"), "-f", SHOP_SQL];
     output(bench.program("psql").args(load).arg(bench.servers[0].url("pristine"))).await?;
     println!(
         "{}, {} rows, {} transactions behind",
@@ -65,20 +68,6 @@ async fn main() -> Result<()> {
     println!("\nwrite pause under load, {SWITCHES} switches: median {:.0} ms, worst {worst:.0} ms", median(pauses));
     println!("peak memory of any reshard process: {} MB", peak_kb / 1000);
     Ok(())
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-async fn output(command: &mut Command) -> Result<Vec<u8>> {
-    let output = command.output().await?;
-    if output.status.success() {
-        Ok(output.stdout)
-    } else {
-        Err(Error::failed(String::from_utf8_lossy(&output.stderr)))
-    }
 }
 
 async fn value(client: &Client, query: &str) -> Result<String> {

@@ -34,10 +34,30 @@ impl Server {
 
     pub async fn start_from(programs: &Path, settings: &str) -> Result<Self> {
         let (programs, settings) = (programs.to_owned(), settings.to_owned());
-        tokio::task::spawn_blocking(move || Self::create(programs, &settings)).await?
+        let start = move || {
+            let server = Self::prepare(programs, format!("{:032x}", rand::random::<u128>()))?;
+            let options = [
+                "--username=postgres",
+                "--auth=scram-sha-256",
+                "--encoding=UTF8",
+                "--locale=C",
+                "--no-sync",
+                "--pwfile",
+            ];
+            server.run(server.program("initdb").args(options).arg(server.write("password", &server.password)?))?;
+            server.launch(&settings)
+        };
+        tokio::task::spawn_blocking(start).await?
     }
 
-    fn create(programs: PathBuf, settings: &str) -> Result<Self> {
+    /// Starts another with the same password, from the data that `fill` copies into the folder that it is given.
+    pub fn start_copy(&self, settings: &str, fill: impl FnOnce(&Path) -> Command) -> Result<Self> {
+        let copy = Self::prepare(self.programs.clone(), self.password.clone())?;
+        copy.run(&mut fill(&copy.data()))?;
+        copy.launch(settings)
+    }
+
+    fn prepare(programs: PathBuf, password: String) -> Result<Self> {
         let unprivileged = || ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok()?);
         let user = Uid::effective()
             .is_root()
@@ -52,25 +72,26 @@ impl Server {
         janitor.args(["-c", JANITOR, "janitor"]).arg(programs.join("pg_ctl")).arg(folder.path());
         let janitor =
             janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn()?;
-        let password = format!("{:032x}", rand::random::<u128>());
-        let mut server = Self { port: 0, password, programs, folder: folder.keep(), user, janitor };
+        Ok(Self { port: 0, password, programs, folder: folder.keep(), user, janitor })
+    }
 
-        let password_file = server.write("password", &server.password)?;
-        let options =
-            ["--username=postgres", "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync", "--pwfile"];
-        server.run(server.program("initdb").args(options).arg(password_file))?;
+    fn launch(mut self, settings: &str) -> Result<Self> {
         let base = "listen_addresses = '127.0.0.1'\nunix_socket_directories = ''\nwal_level = logical";
         // Another process may take the port between our asking for it and the server's start.
         let mut started = Ok(());
         for _ in 0..5 {
-            server.port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-            server.write("data/postgresql.conf", &format!("{base}\nport = {}\n{settings}\n", server.port))?;
-            started = server.control(&["start"]);
+            self.port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+            self.write("data/postgresql.conf", &format!("{base}\nport = {}\n{settings}\n", self.port))?;
+            started = self.control(&["start"]);
             if started.is_ok() {
                 break;
             }
         }
-        started.map(|()| server)
+        started.map(|()| self)
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.join("data")
     }
 
     /// Writes a file that only the server's user can read, and returns its path.
@@ -104,7 +125,7 @@ impl Server {
 
     fn program(&self, name: &str) -> Command {
         let mut command = self.as_its_user(&self.programs.join(name));
-        command.env("PGDATA", self.folder.join("data")).env("LC_ALL", "C");
+        command.env("PGDATA", self.data()).env("LC_ALL", "C");
         command
     }
 

@@ -204,10 +204,10 @@ async fn abort_from_every_failpoint_before_the_decision() {
 /// Each of these tells whether a rule held. The next test breaks each rule, and sees that it is told so.
 async fn rule_holds(rule: &'static str, broken: bool) -> bool {
     let Trial { mut world, .. } = Trial::new(Fault::Kill).await;
-    world.variables.extend(broken.then(|| ("RESHARD_BREAK", rule.to_owned())));
     world.sql("a", "CREATE TABLE ev (id int PRIMARY KEY)").await;
     world.plan("test", &format!("{SETTINGS}from.shards = ['a']\nto.shards = ['b']"));
     world.ok("run --until reads-switched").await;
+    world.variables.extend(broken.then(|| ("RESHARD_BREAK", rule.to_owned())));
     let (writer, blocker) = (world.client("a").await, world.client("b").await);
     match rule {
         "drain" => {
@@ -245,6 +245,7 @@ async fn rule_holds(rule: &'static str, broken: bool) -> bool {
             drop(tokio::time::timeout(Duration::from_secs(1), world.until("a", &acknowledged)).await);
             driver.kill().await.unwrap();
             drop(blocker);
+            world.variables.truncate(1);
             !world.run("run --until caught-up").await.exits(0).stderr.contains("a target never got")
         }
     }

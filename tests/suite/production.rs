@@ -59,8 +59,8 @@ async fn the_rate_is_capped_for_each_target_and_in_total() {
 #[tokio::test]
 async fn a_lagging_replica_holds_the_copy_back() {
     let world = split(&filled(5000, 100), "throttle = { copy = '100kB/s', max_replica_lag = '300ms' }").await;
-    let standby = Standby::of(&world.servers[0]).await;
-    let replica = connect(&standby.url).await.unwrap();
+    let standby = Standby::of(&world.servers[0]);
+    let replica = connect(&standby.0.url("postgres")).await.unwrap();
     let run = world.spawn("run --until caught-up");
     world.until("a", "SELECT EXISTS (SELECT FROM reshard.unsettled)").await;
     replica.batch_execute("SELECT pg_wal_replay_pause()").await.unwrap();

@@ -102,14 +102,14 @@ async fn two_servers() -> World {
 async fn a_lagging_standby_is_promoted() {
     for (index, shard, expected) in [(0, "old", &["1", "3"][..]), (1, "new", &["1", "2", "3"])] {
         let mut world = two_servers().await;
-        let standby = Standby::of(&world.servers[index]).await;
+        let standby = Standby::of(&world.servers[index]);
         standby.stop();
         world.sql("old", "INSERT INTO ev VALUES (2)").await;
         let mut driver = world.driver().await;
         let end = world.sql("old", "SELECT pg_current_wal_lsn()").await.remove(0);
         world.until("old", &format!("SELECT bool_or(confirmed_flush_lsn >= '{end}') FROM pg_replication_slots")).await;
         driver.kill().await.unwrap();
-        standby.replace(&mut world, index, shard).await;
+        standby.replace(&mut world, index, shard);
         world.plan("test", MOVE);
         world.sql("old", "INSERT INTO ev VALUES (3)").await;
         world
@@ -126,10 +126,10 @@ async fn a_lagging_standby_is_promoted() {
 async fn a_record_that_has_gone_back_in_time_cannot_undo_a_switch() {
     let mut world = two_servers().await;
     world.ok("switch reads").await;
-    let standby = Standby::of(&world.servers[1]).await;
+    let standby = Standby::of(&world.servers[1]);
     standby.stop();
     world.ok("switch writes").await;
-    standby.replace(&mut world, 1, "new").await;
+    standby.replace(&mut world, 1, "new");
     world.plan("test", MOVE);
     world.run("run --until verified").await.exits(5).says(&["there is no rollback"]);
     assert_eq!(world.ok("status").await["phase"], "writes-switched");

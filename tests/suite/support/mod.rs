@@ -112,15 +112,28 @@ pub async fn rows(client: &Client, sql: &str) -> Result<Vec<String>, tokio_postg
     Ok(client.simple_query(sql).await?.iter().filter_map(line).collect())
 }
 
+/// A copy of one that stays stopped, which is many times faster than `initdb`.
+async fn server() -> reshard::error::Result<Server> {
+    static PATTERN: tokio::sync::OnceCell<Server> = tokio::sync::OnceCell::const_new();
+    let stopped = async || Server::start(SETTINGS).await.and_then(|server| server.control(&["stop"]).map(|()| server));
+    let pattern = PATTERN.get_or_try_init(stopped).await?;
+    let copy = |data: &std::path::Path| {
+        let mut copy = pattern.as_its_user("cp".as_ref());
+        copy.arg("-Rp").args([&pattern.data(), data]);
+        copy
+    };
+    tokio::task::spawn_blocking(move || pattern.start_copy(SETTINGS, copy)).await?
+}
+
 impl World {
     /// A server for each shard.
     pub async fn apart(names: &[&str]) -> Self {
-        Self::on(each(names, |_| Server::start(SETTINGS)).await.unwrap(), names).await
+        Self::on(each(names, |_| server()).await.unwrap(), names).await
     }
 
     /// One server, with a database for each shard.
     pub async fn together(names: &[&str]) -> Self {
-        Self::on(vec![Server::start(SETTINGS).await.unwrap()], names).await
+        Self::on(vec![server().await.unwrap()], names).await
     }
 
     /// The first server has one shard, and the second all the others.

@@ -3,44 +3,32 @@
 use super::{SETTINGS, World};
 use reshard::demo::server::Server;
 
-pub struct Standby {
-    server: Server,
-    /// Of its superuser.
-    pub url: String,
-}
+pub struct Standby(pub Server);
 
 impl Standby {
-    pub async fn of(primary: &Server) -> Self {
-        let server = Server::start(SETTINGS).await.unwrap();
-        server.control(&["stop", "-m", "immediate"]).unwrap();
-        let data = server.write("marker", "").unwrap().with_file_name("data");
-        let settings = std::fs::read_to_string(data.join("postgresql.conf")).unwrap();
-        std::fs::remove_dir_all(&data).unwrap();
-        let mut backup = server.as_its_user(&server.programs().join("pg_basebackup"));
+    pub fn of(primary: &Server) -> Self {
         let source = format!("{}&application_name=standby", primary.url("postgres"));
-        backup
-            .args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &source, "--pgdata"])
-            .arg(data);
-        assert!(backup.status().unwrap().success());
-        server.write("data/postgresql.conf", &settings).unwrap();
-        server.control(&["start"]).unwrap();
-        Self {
-            url: primary.url("postgres").replace(&format!(":{}/", primary.port), &format!(":{}/", server.port)),
-            server,
-        }
+        let backup = |data: &std::path::Path| {
+            let mut backup = primary.as_its_user(&primary.programs().join("pg_basebackup"));
+            backup
+                .args(["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &source, "--pgdata"])
+                .arg(data);
+            backup
+        };
+        Self(primary.start_copy(SETTINGS, backup).unwrap())
     }
 
     /// From here on it lags.
     pub fn stop(&self) {
-        self.server.control(&["stop", "-m", "fast"]).unwrap();
+        self.0.control(&["stop", "-m", "fast"]).unwrap();
     }
 
     /// Kills a server of the world, and promotes this one in its place.
-    pub async fn replace(self, world: &mut World, index: usize, shard: &str) {
+    pub fn replace(self, world: &mut World, index: usize, shard: &str) {
         world.servers[index].control(&["stop", "-m", "immediate"]).unwrap();
-        self.server.control(&["start"]).unwrap();
-        self.server.control(&["promote"]).unwrap();
-        world.shards.insert(shard.to_owned(), self.url.replace("/postgres?", &format!("/{shard}?")));
-        world.servers[index] = self.server;
+        self.0.control(&["start"]).unwrap();
+        self.0.control(&["promote"]).unwrap();
+        world.shards.insert(shard.to_owned(), self.0.url(shard));
+        world.servers[index] = self.0;
     }
 }
