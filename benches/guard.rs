@@ -30,7 +30,9 @@ async fn main() -> Result<()> {
     for (stays, scheme) in schemes.into_iter().chain([(false, "ring")]) {
         let mut costs = Vec::new();
         for first in [0, LARGE] {
-            for (shard, action) in SHARDS.iter().flat_map(|shard| [(shard, "DROP DATABASE IF EXISTS"), (shard, "CREATE DATABASE")]) {
+            for (shard, action) in
+                SHARDS.iter().flat_map(|shard| [(shard, "DROP DATABASE IF EXISTS"), (shard, "CREATE DATABASE")])
+            {
                 admin.batch_execute(&format!("{action} {shard}")).await?;
             }
             costs.push(format!("{:.1}%", 100.0 * cost(&server, &placements(stays, scheme, first), first).await?));
@@ -45,7 +47,10 @@ fn placements(stays: bool, scheme: &str, first: u32) -> String {
     let moving: Vec<_> = (first..first + 750).collect();
     match scheme {
         "directory" => format!("from.pins.main = {moving:?}\nto.pins.s1 = {moving:?}"),
-        "range" => format!("from.shards = ['main']\nto = {{ scheme = 'range', shards = {shards:?}, splits = {:?} }}", [250, 500, 750].map(|n| first + n)),
+        "range" => format!(
+            "from.shards = ['main']\nto = {{ scheme = 'range', shards = {shards:?}, splits = {:?} }}",
+            [250, 500, 750].map(|n| first + n)
+        ),
         _ => format!("from.shards = ['main']\nto = {{ scheme = '{scheme}', shards = {shards:?} }}"),
     }
 }
@@ -54,13 +59,22 @@ fn placements(stays: bool, scheme: &str, first: u32) -> String {
 async fn cost(server: &Server, placements: &str, first: u32) -> Result<f64> {
     let (url, program) = (server.url("main"), |name| Command::new(server.programs().join(name)));
     let shop = std::fs::read_to_string(SHOP_SQL)?.replace("SELECT n % 1000,", &format!("SELECT {first} + n % 1000,"));
-    output(program("psql").args(["-Xq", "-v", &format!("scale={SCALE}"), &url, "-f"]).arg(server.write("shop.sql", &shop)?)).await?;
+    output(
+        program("psql")
+            .args(["-Xq", "-v", &format!("scale={SCALE}"), &url, "-f"])
+            .arg(server.write("shop.sql", &shop)?),
+    )
+    .await?;
     let script = include_str!("shop.pgbench").replace("BEGIN;", &format!("\\set tenant :tenant + {first}\nBEGIN;"));
     let script = server.write("shop.pgbench", &script)?;
     let urls: String = SHARDS.iter().map(|shard| format!("{shard} = '{}'\n", server.url(shard))).collect();
-    let plan = format!("name = 'guard'\nscatter_queries = 'filtered'\ntables.'*' = 'tenant_id'\n{placements}\n[shards]\n{urls}");
+    let plan = format!(
+        "name = 'guard'\nscatter_queries = 'filtered'\ntables.'*' = 'tenant_id'\n{placements}\n[shards]\n{urls}"
+    );
     let plan = server.write("plan.toml", &plan)?;
-    let reshard = async |arguments: [&str; 2]| output(Command::new(env!("CARGO_BIN_EXE_reshard")).args(arguments).arg(&plan)).await;
+    let reshard = async |arguments: [&str; 2]| {
+        output(Command::new(env!("CARGO_BIN_EXE_reshard")).args(arguments).arg(&plan)).await
+    };
     reshard(["run", "--until=caught-up"]).await?;
 
     let client = connect(&url).await?;
@@ -73,7 +87,10 @@ async fn cost(server: &Server, placements: &str, first: u32) -> Result<f64> {
         for guarded in [pair % 2, 1 - pair % 2] {
             client.batch_execute(&guards.replace("%1$s", ["DISABLE", "ENABLE ALWAYS"][guarded])).await?;
             let mut pgbench = program("pgbench");
-            pgbench.args(["-n", "-M", "prepared", "-c", "4", "-t", "500", "-D", &format!("rows={SCALE}"), "-f"]).arg(&script).arg(&url);
+            pgbench
+                .args(["-n", "-M", "prepared", "-c", "4", "-t", "500", "-D", &format!("rows={SCALE}"), "-f"])
+                .arg(&script)
+                .arg(&url);
             let report = String::from_utf8_lossy(&output(&mut pgbench).await?).into_owned();
             let rate = report.split("tps = ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
             rates[guarded] = rate.ok_or_else(|| Error::failed(report))?;
@@ -90,23 +107,38 @@ async fn large_placements(server: &Server) -> Result<()> {
     let names: Vec<_> = (0..=1000).map(|n| format!("s{n}")).collect();
     let shards: String = names.iter().map(|name| format!("{name} = 'host=unused'\n")).collect();
     let pins = |shards: u32| -> String {
-        (0..shards).map(|n| format!("pins.s{n} = {:?}\n", Vec::from_iter((LARGE + n..LARGE + 100_000).step_by(shards as usize)))).collect()
+        (0..shards)
+            .map(|n| {
+                format!("pins.s{n} = {:?}\n", Vec::from_iter((LARGE + n..LARGE + 100_000).step_by(shards as usize)))
+            })
+            .collect()
     };
     let thousand = ["modulo", "slots", "ring", "jump", "rendezvous"].map(|scheme| (scheme, 1000, 0));
     for (scheme, count, pinned) in thousand.into_iter().chain([("ring", 1000, 1000), ("ring", 4, 4)]) {
-        let [from, to] = [count, count + 1].map(|count| format!("scheme = '{scheme}'\nshards = {:?}\n{}", &names[..count], pins(pinned)));
+        let [from, to] = [count, count + 1]
+            .map(|count| format!("scheme = '{scheme}'\nshards = {:?}\n{}", &names[..count], pins(pinned)));
         let plan = format!("name = 'large'\ntables.'*' = 'k'\n[shards]\n{shards}[from]\n{from}[to]\n{to}");
         let fleet = Fleet::new(Plan::parse(&plan, "plan", &|_| None)?)?;
         let layout = Layout { legacy: vec![Legacy::default(); count + 1], ..Layout::default() };
         let functions = guard::functions(&fleet, &layout, ShardId(0), None);
-        let install = format!("DROP SCHEMA IF EXISTS reshard CASCADE; {} {functions}; SELECT setval('reshard.gate', 9)", shard_schema());
+        let install = format!(
+            "DROP SCHEMA IF EXISTS reshard CASCADE; {} {functions}; SELECT setval('reshard.gate', 9)",
+            shard_schema()
+        );
         connect(&server.url("s1")).await?.batch_execute(&install).await?;
-        let owned = |&key: &i64| fleet.topology().homes(Key::Integer(key)).is_some_and(|homes| homes.from == ShardId(0));
+        let owned =
+            |&key: &i64| fleet.topology().homes(Key::Integer(key)).is_some_and(|homes| homes.from == ShardId(0));
         let keys: Vec<_> = (i64::from(LARGE)..).filter(owned).take(100).collect();
         let client = connect(&server.url("s1")).await?;
         let time = async |keys: &[i64], rounds: i32| {
-            let (began, query) = (Instant::now(), "SELECT count(reshard.guard(k, k + 0 * n)) FROM unnest($1::bigint[]) k, generate_series(1, $2) n");
-            client.execute(query, &[&keys, &rounds]).await.map(|_| began.elapsed() / (keys.len() as u32 * rounds as u32))
+            let (began, query) = (
+                Instant::now(),
+                "SELECT count(reshard.guard(k, k + 0 * n)) FROM unnest($1::bigint[]) k, generate_series(1, $2) n",
+            );
+            client
+                .execute(query, &[&keys, &rounds])
+                .await
+                .map(|_| began.elapsed() / (keys.len() as u32 * rounds as u32))
         };
         let label = format!("`{scheme}`, {count} shards{}", if pinned > 0 { ", 100,000 pins" } else { "" });
         println!("| {label} | {:.0?} | {:.1?} |", time(&keys[..1], 1).await?, time(&keys, 20).await?);

@@ -12,5 +12,9 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 
 pub async fn output(command: &mut Command) -> Result<Vec<u8>> {
     let output = command.output().await?;
-    if output.status.success() { Ok(output.stdout) } else { Err(Error::failed(String::from_utf8_lossy(&output.stderr))) }
+    if output.status.success() {
+        Ok(output.stdout)
+    } else {
+        Err(Error::failed(String::from_utf8_lossy(&output.stderr)))
+    }
 }

@@ -27,6 +27,11 @@ impl Patience {
         self.failing_since = None;
     }
 
+    /// A step has succeeded, so the last failure is over.
+    pub fn progress(&mut self) {
+        self.last = None;
+    }
+
     /// How long to wait before trying again, or the error if that is of no use.
     pub fn after(&mut self, error: Error, stop: &CancellationToken) -> Result<Duration> {
         let since = *self.failing_since.get_or_insert_with(Instant::now);

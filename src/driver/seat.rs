@@ -212,6 +212,7 @@ impl<'a> Seat<'a> {
         }
         if errand.done.last().is_some_and(|done| *done != Step::Publish) {
             self.store.set_blocked(None).await?;
+            self.patience.progress();
         }
         self.shift = Some(shift).filter(|shift| !shift.spent);
         Ok(None)

@@ -216,6 +216,7 @@ impl<'a> Shift<'a> {
         };
         let fenced = match checked.await {
             Ok(()) => switch.fence(state, &machine::after(state, step, Outcome::Done)).await?,
+            Err(_) if self.tables_changed().await? => Fenced::Void,
             Err(error) => Fenced::GaveUp(error),
         };
         Ok(match fenced {

@@ -168,11 +168,13 @@ pub struct Meter<'a> {
     shard: ShardId,
     rows: u64,
     bytes: u64,
+    /// The bytes also count as work done, up to this much in all.
+    pub done_at_most: u64,
 }
 
 impl<'a> Meter<'a> {
     pub(super) fn new(throttle: &'a Throttle, shard: ShardId) -> Self {
-        Self { throttle, shard, rows: 0, bytes: 0 }
+        Self { throttle, shard, rows: 0, bytes: 0, done_at_most: 0 }
     }
 
     /// Counts a row, and says whether it is time to [`Self::pay`].
@@ -188,6 +190,7 @@ impl<'a> Meter<'a> {
         self.throttle.progress.update(|reading| {
             reading.rows += rows;
             reading.bytes += bytes;
+            reading.done = reading.done.max(self.done_at_most.min(reading.done + bytes));
         });
         Ok(())
     }

@@ -106,7 +106,9 @@ impl<'a> Comparison<'a> {
                         !fleet.topology().serves(self.side, view.shard)
                     }
             };
+            let done_after = fleet.progress.read().done + file.bytes;
             let scan = Scan {
+                done_after,
                 fleet: fleet.clone(),
                 side: self.side,
                 table: table.clone(),
@@ -115,7 +117,7 @@ impl<'a> Comparison<'a> {
                 open: Arc::default(),
             };
             compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut findings).await?;
-            fleet.progress.update(|reading| reading.done += file.bytes);
+            fleet.progress.update(|reading| reading.done = done_after);
         }
         Ok(findings)
     }

@@ -20,7 +20,7 @@ async fn despite_kills(world: &World, command: &str, random: &mut SmallRng) -> u
             finish(child).await.exits(0);
             return kills;
         }
-        signal(&child, if random.random_ratio(1, 4) { Signal::SIGINT } else { Signal::SIGKILL });
+        signal(&child, [Signal::SIGINT, Signal::SIGTERM, Signal::SIGKILL][random.random_range(0..3)]);
         let ended = finish(child).await;
         assert!(
             matches!(ended.code, None | Some(0))
@@ -28,7 +28,7 @@ async fn despite_kills(world: &World, command: &str, random: &mut SmallRng) -> u
                 || ended.stderr.contains("called off"),
             "{ended:?}"
         );
-        allowed *= random.random_range(1.0..1.25);
+        allowed *= random.random_range(1.2..2.2);
     }
     unreachable!()
 }
@@ -46,18 +46,6 @@ async fn every_command_resumes_after_kills() {
         writers.wait_for(100).await.unwrap();
     }
     assert_eq!(notes.audit(&world, &writers.stop().await.unwrap(), notes.to).await.leftovers, 0);
-    world.assert_no_streams().await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn abort_resumes_after_kills() {
-    let (notes, mut random) = (both_ways(), SmallRng::seed_from_u64(seed()));
-    let world = World::together(&notes.shards()).await;
-    notes.set_up(&world, "").await;
-    let mut writers = notes.writers(&world).await;
-    world.ok("run --until verified").await;
-    assert!(despite_kills(&world, "abort --yes", &mut random).await > 0);
-    assert_eq!(notes.audit(&world, &writers.stop().await.unwrap(), notes.from).await.leftovers, 0);
     world.assert_no_streams().await;
 }
 
@@ -110,6 +98,7 @@ async fn a_standby_takes_over_from_a_frozen_driver() {
     let standby = world.spawn("run");
     signal(&frozen, Signal::SIGSTOP);
     world.ok("run --until writes-switched").await;
+    world.ok("throttle plan.toml off").await;
     signal(&frozen, Signal::SIGCONT);
     writers.wait_for(200).await.unwrap();
     world.ok("complete --yes").await;

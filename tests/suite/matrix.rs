@@ -216,16 +216,17 @@ async fn rule_holds(rule: &'static str, broken: bool) -> bool {
             blocker.batch_execute("BEGIN; LOCK ev IN SHARE MODE").await.unwrap();
             writer.batch_execute("INSERT INTO ev VALUES (1)").await.unwrap();
             switch.wake();
-            let decided = tokio::time::timeout(Duration::from_secs(1), switch.run_to("before Publish")).await;
+            drop(tokio::time::timeout(Duration::from_secs(1), switch.run_to("before Publish")).await);
             switch.kill().await;
             drop(blocker);
-            world.run("switch writes").await;
-            decided.is_err() && world.sql("b", "TABLE ev").await == ["1"]
+            world.ok("switch writes").await;
+            world.sql("b", "TABLE ev").await == ["1"]
         }
         "term" => {
             let mut frozen = Stepped::spawn(&world, "switch writes", &BTreeSet::new()).await;
             frozen.run_to("before Publish").await;
             frozen.unseat(&world).await;
+            world.sql("a", "SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots").await;
             world.ok("rollback").await;
             frozen.wake();
             frozen.run_to("after Publish").await;

@@ -7,11 +7,6 @@ use std::time::{Duration, Instant};
 
 const READING: &str = "FROM pg_stat_activity WHERE application_name ~ '^reshard .* copy$' AND backend_xmin IS NOT NULL";
 
-/// The rows that the source has sent so far, committed on a target or not.
-async fn sent(world: &World) -> u64 {
-    world.ok("status").await["progress"]["rows"].as_u64().unwrap()
-}
-
 async fn held(world: &World, why: &str) {
     until(why, async || world.ok("status").await["progress"]["held"].as_str().is_some_and(|held| held.contains(why)))
         .await;
@@ -35,10 +30,9 @@ async fn pause_resume_and_throttle_steer_a_running_copy() {
     assert_eq!(world.sql("a", size).await, before);
 
     assert_eq!(world.ok("throttle plan.toml 2kB/s").await["throttle"]["copy"], 2000);
-    let before = sent(&world).await;
+    let before = world.sql("a", "SELECT count(*) FROM ev").await.remove(0);
     world.ok("resume").await;
-    until("it crawls on", async || sent(&world).await > before).await;
-    assert!(sent(&world).await < before + 200);
+    world.until("a", &format!("SELECT count(*) - {before} BETWEEN 1 AND 20 FROM ev")).await;
     world.ok("throttle plan.toml off").await;
     finish(run).await.exits(0);
     assert_split(&world).await;

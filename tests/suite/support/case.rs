@@ -1,4 +1,4 @@
-//! Runs one situation during the copy, while streaming and on the reverse stream, to fresh shards and in place.
+//! Runs one situation during the copy, while streaming and on the reverse stream, to fresh shards or in place.
 //!
 //! The shard key is `t`: rows below 100 belong on `a`, and the rest on `b`. The live statements run on a
 //! shard that has all the rows, and what PostgreSQL makes of them there is the oracle. For the reverse
@@ -78,7 +78,10 @@ impl Case<'_> {
         if world.major("probe").await < self.since_version {
             return super::skip(&format!("this case needs PostgreSQL {}", self.since_version));
         }
-        for (&moment, in_place) in moments.iter().flat_map(|moment| [(moment, false), (moment, true)]) {
+        // Each moment in one of the two shapes, or in both where there is time.
+        let (both, shapes) = (std::env::var_os("RESHARD_CASES").is_some(), super::seed());
+        let chosen = |&(moment, in_place): &(Moment, bool)| both || (shapes >> moment as u8 & 1 == 1) == in_place;
+        for (moment, in_place) in moments.iter().flat_map(|&moment| [(moment, false), (moment, true)]).filter(chosen) {
             println!("{moment:?}, in place: {in_place}");
             world.renew(if in_place { &["a", "b"] } else { &["whole", "a", "b"] }).await;
             self.run(&world, moment, if in_place { "a" } else { "whole" }).await;

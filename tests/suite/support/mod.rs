@@ -27,7 +27,7 @@ use std::time::{Duration, Instant};
 use tokio::process::{Child, Command};
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-pub const SETTINGS: &str = "fsync = off\nshared_buffers = 32MB\nmax_prepared_transactions = 2\nmax_replication_slots = 20\nmax_wal_senders = 20\nmax_connections = 200";
+pub const SETTINGS: &str = "fsync = off\njit = off\nshared_buffers = 32MB\nmax_prepared_transactions = 2\nmax_replication_slots = 20\nmax_wal_senders = 20\nmax_connections = 200";
 const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct World {
