@@ -12,7 +12,7 @@ fn main() {
     let uuids: Vec<_> = (0..KEYS).map(|_| Key::Uuid(uuid::Uuid::from_u128(rand::random()))).collect();
     let pins: Vec<_> = integers.iter().filter_map(|key| key.text()).collect();
     println!(
-        "| ns a lookup | 8 shards | 8 shards, uuid keys | 1,000 shards | 1,000 shards, 100,000 pins |\n|---|---|---|---|---|"
+        "| ns a lookup | 8 shards | 8 shards, uuid keys | 1,000 shards | one of 100,000 pins |\n|---|---|---|---|---|"
     );
     for scheme in ["modulo", "slots", "range", "ring", "jump", "rendezvous"] {
         let cases = [(8, &integers, &[][..]), (8, &uuids, &[]), (1000, &integers, &[]), (1000, &integers, &pins)];

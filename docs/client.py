@@ -30,7 +30,10 @@ class Shards:
     def owner(self, key: int) -> str:
         if key not in self.owners:
             anywhere = next(iter(self.connections.values()))
-            [(self.owners[key],)] = anywhere.execute("SELECT write_shard FROM reshard.route(%s)", [key])
+            [(owner,)] = anywhere.execute("SELECT write_shard FROM reshard.route(%s)", [key])
+            if owner is None:
+                raise LookupError(f"the map is a directory that does not list {key}")
+            self.owners[key] = owner
         return self.owners[key]
 
     def transaction(self, key: int, work: Callable[[Connection], T], seconds: float = 10) -> T:

@@ -2,6 +2,7 @@
 # Hooks that repoint one PgBouncer database from one server to another. Each may run more than once.
 #
 #   PGBOUNCER_URL        its admin console: postgres://admin@pooler:6432/pgbouncer
+#                        `ps` can show that, so keep the password in ~/.pgpass
 #   PGBOUNCER_DATABASE   the name that the application connects to: letters, digits and _
 #   PGBOUNCER_INCLUDE    a file for that database alone, which pgbouncer.ini names in its
 #                        [databases] section with %include

@@ -90,7 +90,7 @@ pub enum Command {
         /// Leave the leftover rows for a later `complete` to delete
         #[arg(long)]
         keep_rows: bool,
-        /// Do not verify first: for when the reverse stream cannot run
+        /// Do not verify first, and go on without retired shards that do not answer
         #[arg(long)]
         force: bool,
     },
@@ -98,7 +98,7 @@ pub enum Command {
     Abort {
         #[command(flatten)]
         plan: PlanFile,
-        /// Go on without shards that do not answer, even if one holds the move's state
+        /// Go on without targets that do not answer, even if one holds the move's state
         #[arg(long)]
         force: bool,
     },

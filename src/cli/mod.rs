@@ -24,7 +24,7 @@ use args::{Cli, Command, PlanFile, Switch};
 use clap::Parser;
 use indicatif::ProgressBar;
 use report::Output;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -136,13 +136,17 @@ fn open(file: &PlanFile, bar: &ProgressBar) -> Result<(Fleet, AbortOnDropHandle<
 
 fn stop_on_signal() -> Result<(CancellationToken, AbortOnDropHandle<()>)> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Under nohup neither is a terminal, and the signal must stay ignored.
+    let on_terminal = io::stdin().is_terminal() || io::stderr().is_terminal();
+    let mut hangup = signal(if on_terminal { SignalKind::hangup() } else { SignalKind::terminate() })?;
     let stop = CancellationToken::new();
     let stopping = stop.clone().drop_guard();
     let listening = tokio::spawn(async move {
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+        _ = hangup.recv() => {}
+                }
         drop(stopping);
     });
     Ok((stop, AbortOnDropHandle::new(listening)))

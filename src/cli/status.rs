@@ -88,7 +88,11 @@ async fn read(fleet: &Fleet, record: Option<Record>, plan: &Path) -> Status {
         status.next = Some("wait for phase verified".to_owned());
     }
     let (fleet, mut slot_lost) = (&fleet.with_new(&record.layout.new_shards), None);
-    if !state.finished() {
+    if state.leftovers {
+        let command = if state.stage == Stage::Aborted { "abort --force" } else { "complete" };
+        status.next = Some(format!("reshard {command} {}", plan.display()));
+    }
+    if !state.finished() || state.leftovers {
         let slots = join_all(fleet.topology().all().map(|shard| slot(fleet, &record.id, shard))).await;
         status.retained_wal_bytes = slots.iter().try_fold(0, |most: u64, slot| Some(most.max((*slot)?.unwrap_or(0))));
         slot_lost = fleet

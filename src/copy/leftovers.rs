@@ -92,11 +92,17 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
 /// On a new shard: empties every table that was copied.
 pub async fn truncate(mv: &Move, shard: ShardId) -> Result<()> {
     if mv.topology().is_directory() {
-        // Between a switch and a rollback it may have taken keys that the directory does not list.
+        // It may have taken keys that the directory does not list, and then those need the reference tables.
+        delete(mv, shard, Side::From).await?;
+        for (_, name) in known::surviving(mv, shard).await?.iter().filter(|(table, _)| !table.is_reference()) {
+            if mv.session(shard).text(&format!("SELECT EXISTS (TABLE ONLY {})", sql::table(name))).await? == "t" {
+                return Ok(());
+            }
+        }
         for (_, name) in known::surviving(mv, shard).await?.iter().filter(|(table, _)| table.is_reference()) {
             mv.run(shard, &format!("DELETE FROM ONLY {}", sql::table(name))).await?;
         }
-        return delete(mv, shard, Side::From).await;
+        return Ok(());
     }
     let names: Vec<_> = known::surviving(mv, shard).await?.iter().map(|(_, name)| sql::table(name)).collect();
     let Some(first) = names.first() else { return Ok(()) };

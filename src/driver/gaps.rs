@@ -4,6 +4,7 @@
 //! changed in the gap is found by comparing, and one that changes later is dirty, so the mend gets both.
 
 use super::machine::Gap;
+use super::steps;
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::fleet::{Move, each};
@@ -24,8 +25,7 @@ pub fn streaming(mv: &Move, state: &State) -> Vec<ShardId> {
 
 /// The worst. One in a stream that has nothing to send while this side owns writes costs nothing.
 pub async fn find(mv: &Move, state: &State) -> Result<Option<Gap>> {
-    let (sending, known) =
-        (mv.topology().sources(state.writes()), matches!(state.upkeep, Upkeep::Broken | Upkeep::Reslot));
+    let (sending, known) = (mv.topology().sources(state.writes()), state.upkeep == Upkeep::Broken);
     let on_shard = async |shard| {
         let Some(fault) = slots::fault(mv, shard).await? else { return Ok(None) };
         if !known {
@@ -38,9 +38,9 @@ pub async fn find(mv: &Move, state: &State) -> Result<Option<Gap>> {
 
 /// Nothing streams until a person acts, so no shard is left to pile up log meanwhile.
 pub async fn halt(mv: &Move) -> Error {
-    match each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await {
+    match steps::drop_slots(mv).await {
         Err(error) => error,
-        Ok(_) => Error::blocked(
+        Ok(()) => Error::blocked(
             "the reverse stream has lost changes, so `[from]` is out of date and there is no rollback; `[to]` is unharmed\n    \
              `reshard verify --repair` makes `[from]` equal to `[to]` again, and `reshard complete --force` goes on without it.\n    \
              If a shard of `[to]` was failed over, first save from `[from]` any rows that its standby never got.",
@@ -51,8 +51,14 @@ pub async fn halt(mv: &Move) -> Error {
 pub async fn reslot(mv: &Move, state: &State) -> Result<()> {
     let (topology, side) = (mv.topology(), state.writes());
     let on_source = async |source| {
-        if slots::fault(mv, source).await?.is_none() {
-            return Ok(());
+        let Some(fault) = slots::fault(mv, source).await? else { return Ok(()) };
+        // One that has come about since this term began, and that no person has agreed to mend.
+        if side == Side::To
+            && state.upkeep != Upkeep::Broken
+            && !fault.given_up
+            && !topology.targets(side, source).is_empty()
+        {
+            return Err(Error::passing(fault.message));
         }
         each(topology.targets(side, source), async |target| {
             let sent = mv.layout.flowing(topology, side, source, target);
@@ -60,7 +66,10 @@ pub async fn reslot(mv: &Move, state: &State) -> Result<()> {
             let unsettle = [(true, TableStage::Mending), (false, TableStage::Copying)].map(|(fuzzy, stage)| {
                 stages::unsettle(mv, source, sent.iter().copied().filter(|table| table.fuzzy == fuzzy), stage)
             });
-            let gap = format!("UPDATE reshard.flow SET gap = true WHERE source = {}", mv.literal(source));
+            let gap = format!(
+                "INSERT INTO reshard.flow VALUES ({}, '0/0', true) ON CONFLICT (source) DO UPDATE SET gap = true",
+                mv.literal(source)
+            );
             mv.run(target, &format!("{gap}; {}; {}", sql::join(unsettle, ";"), known::doubt(sent))).await
         })
         .await?;

@@ -5,7 +5,7 @@
 //! short anywhere and run again.
 
 use crate::placement::Side;
-use crate::schema::gate::{Gate, Mode};
+use crate::schema::gate::{Evidence, Gate, Mode};
 use crate::state::{Goal, Owed, Stage, State, Upkeep, Wish};
 use jiff::Timestamp;
 
@@ -83,6 +83,8 @@ pub fn refusal(state: &State, wish: Wish) -> Option<String> {
         (_, Aborting) => "it is being aborted; run `reshard abort` to finish that",
         (_, Aborted) => "it was aborted; to try again, give the plan a new name",
         (Wish::Reach(_), _) => return None,
+        // An earlier `abort --force` may have overruled this decision, which the shards will tell.
+        (Wish::Abort { force: true }, WritesSwitched) if !state.published => return None,
         (Wish::Abort { .. }, WritesSwitched) => "`[to]` owns writes; run `reshard rollback` first",
         (Wish::Rehearse, stage) if stage >= WritesSwitched => "`[to]` owns writes already",
         (Wish::Abort { .. } | Wish::Rollback | Wish::Verify { .. }, Completing { .. } | Completed) => {
@@ -103,31 +105,36 @@ pub fn refusal(state: &State, wish: Wish) -> Option<String> {
     Some(format!("the move is in phase {}, and {why}", state.phase()))
 }
 
-/// For a move that streams, given the gates of the shards that answer.
-pub fn notice(state: &State, gates: &[Gate], gap: Option<Gap>) -> State {
-    let mut new = state.clone();
-    // A gate opens only after its decision is on record, so one that is ahead tells of a record that
-    // the control database has lost in a failover.
-    if let Some(ahead) = gates.iter().filter(|gate| gate.epoch > state.epoch).max_by_key(|gate| gate.epoch) {
+/// For a move that has not begun to end. The shards are believed where they are ahead of the record,
+/// which a failover can take back in time, and which `abort --force` does without.
+pub fn notice(state: &State, seen: &Evidence) -> State {
+    let (mut new, newest) = (state.clone(), seen.gates.iter().max_by_key(|gate| gate.epoch));
+    if seen.aborting {
+        (new.stage, new.epoch) = (Stage::Aborting, newest.map_or(0, |gate| gate.epoch).max(state.epoch) + 1);
+        (new.published, new.owed) = (true, if state.owed == Owed::Nothing { Owed::Nothing } else { Owed::Switch });
+        return new;
+    }
+    // A gate opens only after its decision is on record.
+    if let Some(ahead) = newest.filter(|gate| gate.epoch > state.epoch) {
         new.stage = if ahead.writes == Side::To { Stage::WritesSwitched } else { Stage::Verifying };
         (new.epoch, new.verified_at, new.aligned) = (ahead.epoch + 1, None, false);
         (new.armed, new.owed) = (true, Owed::Switch);
     }
-    if let Some(gap) = gap {
-        // After the switch, mending would overwrite the only other copy of the rows.
-        let unattended = new.writes() == Side::From || gap == Gap::GivenUp;
-        new.upkeep = match state.upkeep {
-            Upkeep::Broken | Upkeep::Reslot => state.upkeep,
-            _ if unattended => Upkeep::Reslot,
-            _ => Upkeep::Broken,
-        };
-        if new.stage == Stage::ReadsSwitched {
-            (new.stage, new.epoch) = (Stage::Verified, new.epoch + 1);
-            new.published = false;
-        }
+    if seen.other_layout && new.streams() && !matches!(new.upkeep, Upkeep::Broken | Upkeep::Reslot) {
+        new = after(&new, Step::CatchUp, Outcome::Void);
     }
-    new.published &= gates.iter().all(|&gate| gate == Gate::of(&new, Mode::Open));
+    new.published &= seen.gates.iter().all(|&gate| gate == Gate::of(&new, Mode::Open));
     new
+}
+
+/// For a move whose streams have a gap.
+pub fn notice_gap(state: &State, gap: Gap) -> State {
+    // After the switch, mending would overwrite the only other copy of the rows.
+    let attended = state.upkeep == Upkeep::Broken || state.writes() == Side::To && gap == Gap::Lost;
+    State {
+        upkeep: if attended { Upkeep::Broken } else { Upkeep::Reslot },
+        ..after(state, Step::CatchUp, Outcome::Void)
+    }
 }
 
 /// The next step towards a wish that has no [`refusal`], or `None` once it is granted.
@@ -203,7 +210,6 @@ pub fn before(state: &State, step: Step) -> State {
     match step {
         Step::Fence | Step::Rehearse => (state.published, state.owed) = (false, Owed::Resume),
         Step::Verify { repair: true } => state.verified_at = None,
-        Step::Reslot => state.upkeep = Upkeep::Reslot,
         Step::Complete { keep_rows } => state.stage = Stage::Completing { keep_rows },
         Step::Abort => {
             // Reads must leave the copies before those are removed.

@@ -9,6 +9,7 @@ mod salvage;
 mod seat;
 mod shift;
 mod steps;
+mod takeover;
 mod uninstall;
 mod upkeep;
 pub mod watchdog;
@@ -39,6 +40,10 @@ pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Resul
         Err(error) if error.cause == Cause::Connection && wish == (Wish::Abort { force: true }) => {
             tracing::warn!("{error}");
             return Ok(Granted { answer: salvage::abort(fleet).await?, drove: true });
+        }
+        // The shards show that the address is no typing error, and their slots need watching meanwhile.
+        Err(error) if error.cause == Cause::Connection && wish == Wish::Run && !fleet.tenants().await.is_empty() => {
+            Err(error)
         }
         // Its address is wrong in a way that no retry mends, and nothing has been touched.
         Err(error) if error.kind == Kind::Blocked => return Err(Error::refused(error.message)),

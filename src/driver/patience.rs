@@ -6,34 +6,44 @@ use std::time::{Duration, Instant};
 use tokio_util::sync::CancellationToken;
 
 const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(3)];
-/// A failure this long after the last one is a new matter.
+/// After a term that has worked for this long, a failure is a new matter.
 const CALM: Duration = Duration::from_secs(10);
 
 pub struct Patience {
     /// How long the servers may be out of reach. A plain `run` waits for ever.
     limit: Option<Duration>,
     failing_since: Option<Instant>,
-    /// The last failure, and the pause after it.
-    last: Option<(Instant, Duration)>,
+    /// When the term that is running began.
+    claimed: Option<Instant>,
+    /// The pause after the last failure.
+    last: Option<Duration>,
 }
 
 impl Patience {
     pub fn new(request: Request) -> Self {
-        Self { limit: (request.wish != Wish::Run).then_some(request.cutover.timeout), failing_since: None, last: None }
+        Self {
+            limit: (request.wish != Wish::Run).then_some(request.cutover.timeout),
+            failing_since: None,
+            claimed: None,
+            last: None,
+        }
     }
 
     /// Every server has answered.
-    pub fn renew(&mut self) {
-        self.failing_since = None;
+    pub fn claimed(&mut self) {
+        self.claimed = Some(Instant::now());
     }
 
     /// A step has succeeded, so the last failure is over.
     pub fn progress(&mut self) {
-        self.last = None;
+        (self.failing_since, self.last) = (None, None);
     }
 
     /// How long to wait before trying again, or the error if that is of no use.
     pub fn after(&mut self, error: Error, stop: &CancellationToken) -> Result<Duration> {
+        if self.claimed.take().is_some_and(|at| at.elapsed() > CALM) {
+            self.progress();
+        }
         let since = *self.failing_since.get_or_insert_with(Instant::now);
         let worth_it = match self.limit {
             Some(limit) => error.cause == Cause::Connection && since.elapsed() < limit,
@@ -42,9 +52,7 @@ impl Patience {
         if !worth_it || stop.is_cancelled() {
             return Err(error);
         }
-        let recent = self.last.filter(|(at, _)| at.elapsed() < CALM);
-        let pause = recent.map_or(PAUSES[0], |(_, pause)| (pause * 2).min(PAUSES[1]));
-        self.last = Some((Instant::now(), pause));
+        let pause = *self.last.insert(self.last.map_or(PAUSES[0], |pause| (pause * 2).min(PAUSES[1])));
         tracing::warn!("{error}\ntrying again in {pause:?}");
         Ok(pause)
     }

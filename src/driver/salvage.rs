@@ -1,24 +1,17 @@
 //! `abort --force` with the control database dead: the shards know enough to undo the move.
 
-use super::steps;
+use super::{steps, takeover};
 use crate::catalog::Layout;
 use crate::cutover::hooks::Hook;
 use crate::error::{Error, Result};
-use crate::fleet::{Claim, Fleet, Move, Tenancy};
+use crate::fleet::{Claim, Fleet, Move};
 use crate::placement::Side;
 use crate::schema::gate::{self, Mode};
 use crate::state::{Answer, Stage, State};
-use futures_util::future::join_all;
 
 pub async fn abort(fleet: &Fleet) -> Result<Answer> {
     let (topology, name) = (fleet.topology(), &fleet.plan.name);
-    let visit = async |shard| {
-        let session = fleet.reader(shard, "abort").await.ok()?;
-        let tenancy =
-            Tenancy::read(&session).await.ok()?.filter(|tenancy| tenancy.active && tenancy.move_name == *name)?;
-        Some((session, tenancy))
-    };
-    let visited: Vec<_> = join_all(topology.all().map(visit)).await.into_iter().flatten().collect();
+    let visited = fleet.tenants().await;
     let Some((session, tenancy)) = visited.iter().max_by_key(|(_, tenancy)| tenancy.term) else {
         return Err(Error::refused(format!(
             "the control database does not answer, and no shard that does is in the move {name}"
@@ -36,24 +29,30 @@ pub async fn abort(fleet: &Fleet) -> Result<Answer> {
 
     let mv = Move::claim(fleet, &tenancy.move_id, tenancy.term + 1, layout, Claim::Reachable).await?;
     // Under the new term no gate can close, so no switch can be decided from here on.
-    let mut gates = gate::read(&mv).await?;
-    gates.retain(|gate| mv.layout.legacy.iter().all(|legacy| gate.epoch > legacy.epoch));
+    let gates = gate::evidence(&mv).await?.gates;
     let newest = gates.iter().max_by_key(|gate| gate.epoch);
     if newest.is_some_and(|gate| gate.writes == Side::To) {
         return Err(Error::refused("`[to]` owns writes, so an abort would lose them; bring the dead shard back"));
     }
+    if let Some(&shard) = mv.dead.iter().find(|shard| topology.sources(Side::From).contains(shard)) {
+        return Err(takeover::indispensable(&mv, shard));
+    }
+    // Past any epoch that the record may have, too.
     let earlier = mv.layout.legacy.iter().map(|legacy| legacy.epoch).max();
     let state =
-        State { stage: Stage::Aborted, ..State::new(newest.map(|gate| gate.epoch).or(earlier).unwrap_or(0) + 1) };
+        State { stage: Stage::Aborted, ..State::new(newest.map(|gate| gate.epoch).or(earlier).unwrap_or(0) + 2) };
     if gates.iter().any(|gate| gate.mode == Mode::Closed) {
         tracing::warn!(
             "a switch was under way, and the dead shard may believe that it owns writes: keep the application away from it"
         );
     }
+    steps::mark_aborting(&mv).await?;
     steps::announce(&mv, &state).await?;
-    // Only the control database knew whether it is owed.
-    if let Err(error) = Hook::Resume.run(&mv, &fleet.plan.hooks, &state, fleet.plan.hooks.timeout).await {
-        tracing::warn!("{error}");
+    // Only the control database knew whether they are owed.
+    for hook in [Hook::Switch, Hook::Resume] {
+        if let Err(error) = hook.run(&mv, &fleet.plan.hooks, &state, fleet.plan.hooks.timeout).await {
+            tracing::warn!("{error}");
+        }
     }
     steps::abort(&mv, &state).await?;
     Ok(Answer::of(&state))

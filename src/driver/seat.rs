@@ -2,12 +2,14 @@
 
 use super::machine::{self, Step};
 use super::patience::Patience;
-use super::shift::{Errand, Purpose, Shift};
-use super::{begin, interrupted};
+use super::shift::{Errand, Shift};
+use super::takeover::Purpose;
+use super::{begin, interrupted, steps};
 use crate::cutover::hooks;
 use crate::error::{Cause, Error, Kind, Result};
 use crate::fleet::Fleet;
 use crate::state::{Answer, Owed, Posted, Record, Request, Stage, Store, Upkeep, Wish};
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 const WISH_POLL: Duration = Duration::from_millis(100);
 const POLLS_A_HEARTBEAT: u64 = 10;
+const MOST_FAILED_MENDS: u32 = 3;
 
 /// Grants the command's own request, and meanwhile those of other commands, which come first.
 pub async fn drive(
@@ -39,7 +42,7 @@ pub async fn drive(
     }
     let (posting, posted) = watch::channel(store.wishes().await?);
     let (errands, answered, watched) = Default::default();
-    let max_lag = own.cutover.max_lag;
+    let (max_lag, pausing) = (own.cutover.max_lag, &Cell::new(false));
     let mut seat = Seat {
         fleet,
         store,
@@ -53,10 +56,19 @@ pub async fn drive(
         watched,
         max_lag,
         last_step: None,
+        pausing,
+        failed_mends: 0,
+    };
+    let listening = async {
+        let Err(lost) = listen(fleet, store, posting).await;
+        while pausing.get() {
+            tokio::time::sleep(WISH_POLL).await;
+        }
+        lost
     };
     let result = tokio::select! {
         result = seat.work() => result,
-        Err(lost) = listen(fleet, store, posting) => return Err(lost),
+        lost = listening => return Err(lost),
     };
     // The outcome stands whether or not this last word gets through.
     drop(store.heartbeat(&fleet.progress.read()).await);
@@ -93,6 +105,10 @@ struct Seat<'a> {
     /// That of the last wish, whose plan may be newer than ours.
     max_lag: Duration,
     last_step: Option<Step>,
+    /// Writers may be paused, so the work must end by itself even if the seat is lost.
+    pausing: &'a Cell<bool>,
+    /// Since the last that succeeded.
+    failed_mends: u32,
 }
 
 /// Such a wish comes before the others, and cuts their steps short.
@@ -127,7 +143,10 @@ impl<'a> Seat<'a> {
                 (Some(_), Err(error)) if self.stop.is_cancelled() => return Err(error),
                 (Some(id), answer) => {
                     self.errands.remove(&Some(id));
+                    let overruled =
+                        if request.wish == Wish::Rollback && answer.is_ok() { self.overrule(id).await } else { Ok(()) };
                     self.store.answer(id, &answer).await?;
+                    overruled?;
                 }
                 (None, Ok(answer)) if first.is_none() || request.wish != Wish::Run => return Ok(answer),
                 (None, Ok(_)) => tracing::info!("streaming, and waiting for commands"),
@@ -143,6 +162,18 @@ impl<'a> Seat<'a> {
         }
     }
 
+    /// After a rollback, ends the earlier wishes that would switch again. Fails if our own is one.
+    async fn overrule(&mut self, rollback: i32) -> Result<()> {
+        let overruled = Error::refused("`reshard rollback` has overruled this command");
+        let posted = self.posted.borrow().clone();
+        for Posted { id, request } in posted {
+            if id < rollback && request.wish.leaves_from() && self.answered.insert(Some(id)) {
+                self.store.answer(id, &Err(overruled.clone())).await?;
+            }
+        }
+        if self.own.wish.leaves_from() { Err(overruled) } else { Ok(()) }
+    }
+
     /// A driver that stays does more good than one that exits while the tables wait for a person.
     async fn can_wait_out(&self, error: &Error) -> Result<bool> {
         let Some(Record { state, .. }) = self.store.load().await? else { return Ok(false) };
@@ -156,15 +187,16 @@ impl<'a> Seat<'a> {
 
     async fn shift(&mut self, wish: Wish) -> Result<&mut Shift<'a>> {
         let purpose = match wish {
-            Wish::Abort { force: true } => Purpose::Rescue,
+            Wish::Abort { force: true } => Purpose::ForcedAbort,
+            Wish::Complete { force: true, .. } => Purpose::ForcedCompletion,
             Wish::Abort { force: false } => Purpose::Abort,
             _ => Purpose::Drive,
         };
-        if self.shift.is_none() || purpose == Purpose::Rescue {
+        if self.shift.is_none() || purpose.does_without_shards() {
             self.shift = None;
             let started = self.stop.run_until_cancelled(Shift::start(self.fleet, self.store, purpose)).await;
             self.shift = Some(started.ok_or_else(interrupted)??);
-            self.patience.renew();
+            self.patience.claimed();
             self.store.clear_passing().await?;
         }
         Ok(self.shift.as_mut().expect("it has started"))
@@ -186,33 +218,50 @@ impl<'a> Seat<'a> {
             return refusal.map(Error::refused).or(errand.setback.take()).map_or(Ok(Some(errand.answer(&state))), Err);
         };
         self.max_lag = if id.is_some() { cutover.max_lag } else { self.max_lag };
-        self.fleet.throttle.waive(matches!(wish, Wish::SwitchWrites | Wish::Rollback | Wish::Rehearse));
+        self.fleet.throttle.waive(wish == Wish::Rollback || matches!(step, Step::Fence | Step::Rehearse | Step::Align));
+        if step == Step::Reslot && self.failed_mends >= MOST_FAILED_MENDS {
+            shift.drop_slots().await?;
+            return Err(Error::blocked(
+                "the slots keep being lost while the stream is held for a mend, as it is for all of a table that has no key\n    \
+                 Raise max_retained_wal, max_slot_wal_keep_size or the throttle.",
+            ));
+        }
         let (posted, stop, answered) = (&self.posted, self.stop, &self.answered);
         let wanted =
             || !stop.is_cancelled() && id.is_none_or(|id| posted.borrow().iter().any(|posted| posted.id == id));
         let mut listening = posted.clone();
         let outranks =
             |posted: &Posted| urgency(posted.request.wish) > urgency(wish) && !answered.contains(&Some(posted.id));
+        // Any other step is worth finishing for whoever comes next.
+        let only_for = id.filter(|_| matches!(step, Step::Verify { .. }) && state.stage >= Stage::Verified);
+        let abandoned = |posted: &[Posted]| only_for.is_some_and(|id| posted.iter().all(|posted| posted.id != id));
         self.last_step = Some(step);
         if matches!(step, Step::Fence | Step::Rehearse | Step::Publish | Step::Hooks) {
             // Nothing may come between the start of a pause and its end.
-            loop {
-                shift.run(step, errand, &wanted).await?;
-                let Some(next @ (Step::Publish | Step::Hooks)) = machine::next(&shift.state, wish, &errand.done) else {
-                    break;
-                };
+            self.pausing.set(true);
+            let mut ran = shift.run(step, errand, &wanted).await;
+            while let (Ok(()), Some(next @ (Step::Publish | Step::Hooks))) =
+                (&ran, machine::next(&shift.state, wish, &errand.done))
+            {
                 (step, self.last_step) = (next, Some(next));
+                ran = shift.run(step, errand, &wanted).await;
             }
+            if ran.is_err() && step != Step::Hooks {
+                shift.end_pause().await;
+            }
+            self.pausing.set(false);
+            ran?;
         } else {
             tokio::select! {
                 result = shift.run(step, errand, &wanted) => result?,
                 () = stop.cancelled() => return Err(interrupted()),
-                Ok(_) = listening.wait_for(|posted| posted.iter().any(outranks)) => return Ok(None),
+                Ok(_) = listening.wait_for(|posted| posted.iter().any(outranks) || abandoned(posted)) => return Ok(None),
             }
         }
         if errand.done.last().is_some_and(|done| *done != Step::Publish) {
             self.store.set_blocked(None).await?;
             self.patience.progress();
+            self.failed_mends *= u32::from(!matches!(step, Step::Copy | Step::Recopy));
         }
         self.shift = Some(shift).filter(|shift| !shift.spent);
         Ok(None)
@@ -229,6 +278,8 @@ impl<'a> Seat<'a> {
         }
         self.shift = None;
         self.errands.clear();
+        self.failed_mends +=
+            u32::from(self.last_step.is_some() && self.fleet.progress.read().activity == steps::MENDING);
         let hook_failed = self.last_step.take() == Some(Step::Hooks);
         let tidy = async {
             self.store.set_blocked(Some(&error).filter(|_| !self.stop.is_cancelled())).await?;

@@ -1,14 +1,14 @@
 //! One term of a driver: its hold on the shards, its streams, and the running of single steps.
 
 use super::machine::{self, Outcome, Step};
+use super::takeover::{self, Purpose};
 use super::{gaps, steps, upkeep};
 use crate::cutover::hooks::{self, Hook};
 use crate::cutover::{Fence, Fenced, Switch, lease};
 use crate::error::{Error, Kind, Result};
-use crate::fleet::{Claim, Fleet, Move};
+use crate::fleet::{Fleet, Move};
 use crate::placement::Side;
 use crate::plan::Cutover;
-use crate::schema::gate;
 use crate::schema::known::{self, Standing};
 use crate::state::{Answer, Owed, Stage, State, Store, Upkeep};
 use crate::stream::Streams;
@@ -31,15 +31,6 @@ pub struct Shift<'a> {
     pub state: State,
     /// Its layout or its streams are out of date, or it lacks a shard.
     pub spent: bool,
-}
-
-/// What a shift is started for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    Drive,
-    Abort,
-    /// Does what it can on the shards that answer.
-    Rescue,
 }
 
 /// One wish, as its steps see it, and what they have to tell.
@@ -68,28 +59,27 @@ impl Errand {
 }
 
 impl<'a> Shift<'a> {
-    /// Only the holder of the seat writes the record, so it is final before the shards are fenced.
     pub async fn start(fleet: &Fleet, store: &'a Store, purpose: Purpose) -> Result<Self> {
-        let term = store.next_term().await?;
-        let record = store.load().await?.ok_or_else(|| Error::blocked("the move is gone from the control database"))?;
-        let claim = match (purpose, record.state.stage) {
-            (Purpose::Rescue, _) => Claim::Reachable,
-            (Purpose::Drive, Stage::Preparing) => Claim::Start,
-            _ if record.state.streams() => Claim::Resume,
-            _ => Claim::Finish,
-        };
-        let mv = Arc::new(Move::claim(fleet, &record.id, term, record.layout, claim).await?);
-        failpoint::reach("term raised");
-        let spent = purpose == Purpose::Rescue;
-        let mut shift = Self { store, streams: Streams::new(mv.clone()), mv, state: record.state, spent };
-        if shift.state.streams() {
-            shift.record(machine::notice(&shift.state, &gate::read(&shift.mv).await?, None)).await?;
-            // What a gap means depends on who owns writes, which the gates have only now confirmed.
-            if purpose == Purpose::Drive {
-                shift.record(machine::notice(&shift.state, &[], gaps::find(&shift.mv, &shift.state).await?)).await?;
+        let (mv, state) = takeover::take_over(fleet, store, purpose).await?;
+        let mv = Arc::new(mv);
+        Ok(Self { store, streams: Streams::new(mv.clone()), mv, state, spent: purpose.does_without_shards() })
+    }
+
+    /// After a failure in a pause, when neither the record nor every shard may be in reach. The gates
+    /// keep the rows safe whenever the application goes on, and the hooks stay owed.
+    pub async fn end_pause(&self) {
+        let hooks = [Hook::Switch, Hook::Resume].into_iter().skip(usize::from(self.state.owed != Owed::Switch));
+        for hook in hooks.filter(|_| self.state.owed != Owed::Nothing) {
+            if let Err(error) = hook.insist(&self.mv, &self.state, Duration::ZERO, &|| false).await {
+                return tracing::warn!("{error}");
             }
         }
-        Ok(shift)
+    }
+
+    /// For when nothing will stream until a person acts.
+    pub async fn drop_slots(&mut self) -> Result<()> {
+        self.streams = Streams::new(self.mv.clone());
+        steps::drop_slots(&self.mv).await
     }
 
     pub async fn open_streams(&mut self) -> Result<()> {
@@ -98,7 +88,7 @@ impl<'a> Shift<'a> {
 
     async fn record(&mut self, state: State) -> Result<()> {
         if state != self.state {
-            self.store.save(&state).await?;
+            self.store.in_time(self.store.save(&state)).await?;
             self.streams.set_writes(state.writes());
         }
         // A switch tells of itself once the pause is over.

@@ -20,6 +20,9 @@ use crate::verify::{self, Comparison, Report};
 use std::sync::Arc;
 use tokio_postgres::error::SqlState;
 
+/// The activity during which a stream is held.
+pub const MENDING: &str = "mending";
+
 pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
     // The schema is read before anything on the sources is altered.
@@ -90,7 +93,7 @@ pub async fn copy(mv: &Arc<Move>, streams: &Streams) -> Result<bool> {
     }
     each(topology.followers(side), |shard| create::run(mv, shard, Part::Indexes)).await?;
     failpoint::reach("copy: indexes");
-    mv.progress.begin("mending");
+    mv.progress.begin(MENDING);
     each(&sources, |&source| mend::mend(mv, streams, side, source)).await?;
     Ok(true)
 }
@@ -184,23 +187,35 @@ pub async fn align(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
     verify::repair(mv, streams, side, &findings).await
 }
 
+pub async fn drop_slots(mv: &Move) -> Result<()> {
+    each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await.map(drop)
+}
+
+/// From here on no driver goes on with the move, whatever its record says.
+pub async fn mark_aborting(mv: &Move) -> Result<()> {
+    each(&mv.held, |&shard| mv.run(shard, "UPDATE reshard.shard SET aborting = true")).await.map(drop)
+}
+
 pub async fn complete(mv: &Move, keep_rows: bool) -> Result<Outcome> {
-    each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    drop_slots(mv).await?;
     failpoint::reach("complete: slots dropped");
     let on_shard = async |&shard: &ShardId| {
         if mv.topology().stays(shard) && !keep_rows {
             leftovers::delete(mv, shard, Side::To).await?;
         }
+        mv.run(shard, &format!("UPDATE reshard.shard SET leftovers = {}", keep_rows && mv.topology().stays(shard)))
+            .await?;
         publish::unpublish(mv, shard).await?;
         failpoint::reach("complete: unpublished");
         release::settle(mv, shard, Side::To).await
     };
     each(&mv.held, on_shard).await?;
-    Ok(if keep_rows && mv.topology().in_place() { Outcome::Partly } else { Outcome::Done })
+    Ok(ending(mv, "complete", keep_rows && mv.topology().in_place()))
 }
 
 pub async fn abort(mv: &Move, state: &State) -> Result<Outcome> {
-    each(&mv.held, |&shard| slots::drop_slot(mv, shard)).await?;
+    mark_aborting(mv).await?;
+    drop_slots(mv).await?;
     failpoint::reach("abort: slots dropped");
     announce(mv, state).await?;
     let on_shard = async |&shard: &ShardId| {
@@ -222,11 +237,15 @@ pub async fn abort(mv: &Move, state: &State) -> Result<Outcome> {
         release::restore(mv, shard).await
     };
     each(&mv.held, on_shard).await?;
+    Ok(ending(mv, "abort", false))
+}
+
+fn ending(mv: &Move, command: &str, rows_kept: bool) -> Outcome {
     for &shard in &mv.dead {
         let (name, slot) = (mv.name(shard), mv.slot(shard));
         tracing::warn!(
-            "shard {name} keeps its copies, its guards and any slot {slot}; if it comes back, run `reshard abort --force` again"
+            "shard {name} keeps all that it has, and any slot {slot}; if it comes back, run `reshard {command} --force` again"
         );
     }
-    Ok(if mv.dead.is_empty() { Outcome::Done } else { Outcome::Partly })
+    if rows_kept || !mv.dead.is_empty() { Outcome::Partly } else { Outcome::Done }
 }

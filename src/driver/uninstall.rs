@@ -29,6 +29,11 @@ pub async fn uninstall(fleet: &Fleet) -> Result<Vec<String>> {
             tracing::warn!("{place} keeps the guards of the move {theirs}; uninstall those with its plan");
             return Ok(None);
         }
+        if tenancy.leftovers {
+            return Err(Error::refused(format!(
+                "{place} still has rows that it does not own; run `reshard complete` without --keep-rows first"
+            )));
+        }
         match &release::dependents(&session).await?[..] {
             [] => Ok(Some(tenancy)),
             dependents => Err(Error::refused(format!(

@@ -61,6 +61,7 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
         sequences::separate(mv, &unstrided, side).await?;
         store.save_layout(&layout).await?;
     }
+    mv.store_layout(&layout).await?;
     each(&facts, |facts| facts.record(mv, true)).await?;
 
     // While the first copy runs, it takes up all but the stale tables by itself.
@@ -127,5 +128,6 @@ pub async fn recopy(mv: &Arc<Move>, streams: &Streams, side: Side) -> Result<()>
     let sources = mv.topology().sources(side);
     each(&sources, |&source| ranges::copy(mv, side, source)).await?;
     gaps::compare(mv, streams, side).await?;
+    mv.progress.begin(steps::MENDING);
     each(&sources, |&source| mend::mend(mv, streams, side, source)).await.map(drop)
 }

@@ -1,13 +1,12 @@
 //! What protects production whatever the driver is doing, also while it cannot reach every server.
 
 use crate::error::Result;
-use crate::fleet::{Fleet, Hold, health, slot_name};
+use crate::fleet::{Fleet, Hold, Tenancy, health, slot_name};
 use crate::pg::{Access, sql};
 use crate::placement::ShardId;
 use crate::state::Store;
 use bytesize::ByteSize;
 use futures_util::future::join_all;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 const STEERING_POLL: Duration = Duration::from_millis(200);
@@ -16,14 +15,14 @@ const RETENTION_POLL: Duration = Duration::from_secs(1);
 /// Runs `work` with its throttle obeying `pause` and `throttle` and the shards' health. If it `drives`,
 /// slots that retain too much are given up.
 pub async fn beside<T>(fleet: &Fleet, drives: bool, work: impl Future<Output = T>) -> T {
-    let move_id = OnceLock::new();
     fleet.throttle.hold(Hold::Steering, Some("starting".to_owned()));
-    let retention = join_all(fleet.topology().all().filter(|_| drives).map(|shard| {
-        let move_id = &move_id;
-        forever(RETENTION_POLL, move || spare_disk(fleet, shard, move_id))
+    let retention = join_all(fleet.topology().all().filter(|_| drives).map(async |shard| {
+        // A short command makes no connections for this.
+        tokio::time::sleep(RETENTION_POLL).await;
+        forever(RETENTION_POLL, || spare_disk(fleet, shard)).await
     }));
     let steering = forever(STEERING_POLL, async || {
-        let followed = follow_steering(fleet, &move_id).await;
+        let followed = follow_steering(fleet).await;
         // With the control database out of reach, only a pause that was seen goes on.
         fleet.throttle.lift(Hold::Steering, "starting");
         followed
@@ -45,12 +44,10 @@ async fn forever<F: Future<Output = Result<()>>>(pause: Duration, watch: impl Fn
     }
 }
 
-async fn follow_steering(fleet: &Fleet, move_id: &OnceLock<String>) -> Result<()> {
+async fn follow_steering(fleet: &Fleet) -> Result<()> {
     let store = Store::connect(&fleet.plan).await?;
     loop {
-        let (id, steering) = store.in_time(store.steering()).await?.unzip();
-        id.map(|id| move_id.set(id));
-        let steering = steering.unwrap_or_default();
+        let steering = store.in_time(store.steering()).await?;
         fleet.throttle.set_rates(steering.rates(&fleet.plan.throttle.rates, fleet.began));
         fleet.throttle.hold(Hold::Steering, steering.paused.then(|| "paused until `reshard resume`".to_owned()));
         tokio::time::sleep(STEERING_POLL).await;
@@ -58,9 +55,16 @@ async fn follow_steering(fleet: &Fleet, move_id: &OnceLock<String>) -> Result<()
 }
 
 /// It needs no term: a slot that is gone is always noticed, and its flows are compared and mended.
-async fn spare_disk(fleet: &Fleet, shard: ShardId, move_id: &OnceLock<String>) -> Result<()> {
-    let (Some(most), Some(move_id)) = (fleet.plan.throttle.max_retained_wal, move_id.get()) else { return Ok(()) };
+async fn spare_disk(fleet: &Fleet, shard: ShardId) -> Result<()> {
+    let Some(most) = fleet.plan.throttle.max_retained_wal else { return Ok(()) };
     let session = fleet.afresh().connect(shard, "retention", Access::Control).await?;
+    let ours = |tenancy: &Tenancy| tenancy.active && tenancy.move_name == fleet.plan.name;
+    let move_id = &loop {
+        match session.in_time(Tenancy::read(&session)).await?.filter(ours) {
+            Some(tenancy) => break tenancy.move_id,
+            None => tokio::time::sleep(RETENTION_POLL).await,
+        }
+    };
     let slot = format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(&slot_name(move_id, shard)));
     let over = format!("SELECT EXISTS (SELECT {slot} AND pg_current_wal_lsn() - restart_lsn > {most})");
     while session.in_time(session.text(&over)).await? != "t" {

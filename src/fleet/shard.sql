@@ -13,6 +13,8 @@ CREATE TABLE IF NOT EXISTS reshard.shard (
     inherited boolean NOT NULL,  -- an earlier move left its guards here
     stand_ins boolean NOT NULL,  -- the application had functions of its own here, and relies on them
     layout    text    NOT NULL,  -- for an abort without the control database
+    aborting  boolean NOT NULL DEFAULT false,  -- it overrules a record that has not heard of the abort
+    leftovers boolean NOT NULL DEFAULT false,  -- `complete` has kept rows that the shard does not own
     slot_timeline text,          -- the server's when the slot was made
     slot_given_up boolean NOT NULL DEFAULT false,
     departed  jsonb   NOT NULL DEFAULT '{}',  -- by key, the other shard that a directory has put it on

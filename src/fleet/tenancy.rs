@@ -1,8 +1,11 @@
 //! Which move a shard is in, or was in last.
 
+use super::Fleet;
 use crate::error::Result;
 use crate::pg::Session;
 use crate::placement::{Side, Spec};
+use crate::plan::Tables;
+use futures_util::future::join_all;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 
@@ -15,6 +18,8 @@ pub struct Tenancy {
     pub term: i64,
     /// False once the move has let go of the shard.
     pub active: bool,
+    /// `complete` has kept rows here that the shard does not own.
+    pub leftovers: bool,
     /// By key, the other shard that a directory has put it on.
     pub departed: BTreeMap<String, String>,
     /// These are as last published.
@@ -22,6 +27,19 @@ pub struct Tenancy {
     pub writes: Option<Side>,
     /// By [`Side`]. `None` until the move has published its map.
     pub placements: Option<[Spec; 2]>,
+    pub tables: Option<Tables>,
+}
+
+impl Fleet {
+    /// Each shard that answers and is in the move of this plan's name, with a session on it.
+    pub async fn tenants(&self) -> Vec<(Session, Tenancy)> {
+        let visit = async |shard| {
+            let session = self.afresh().reader(shard, "check").await.ok()?;
+            let tenancy = Tenancy::read(&session).await.ok()??;
+            (tenancy.active && tenancy.move_name == self.plan.name).then_some((session, tenancy))
+        };
+        join_all(self.topology().all().map(visit)).await.into_iter().flatten().collect()
+    }
 }
 
 impl Tenancy {
@@ -31,7 +49,7 @@ impl Tenancy {
         }
         let placements = "CASE WHEN map_move_id = move_id THEN jsonb_build_array(map -> 'from', map -> 'to') END";
         let row = format!(
-            "SELECT to_jsonb(s) - 'map' - 'layout' || jsonb_build_object('placements', {placements}) FROM reshard.shard s"
+            "SELECT to_jsonb(s) - 'map' - 'layout' || jsonb_build_object('placements', {placements}, 'tables', map -> 'tables') FROM reshard.shard s"
         );
         session.json(&row).await
     }

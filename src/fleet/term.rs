@@ -10,6 +10,7 @@ use crate::error::{Cause, Error, Result};
 use crate::failpoint;
 use crate::pg::{Access, Session, sql};
 use crate::placement::ShardId;
+use futures_util::future::join_all;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
@@ -94,6 +95,15 @@ impl Move {
         })
     }
 
+    /// Has each shard keep the layout too.
+    pub async fn store_layout(&self, layout: &Layout) -> Result<()> {
+        let store = format!(
+            "UPDATE reshard.shard SET layout = new FROM CAST({} AS text) new WHERE layout <> new",
+            sql::literal(&serde_json::to_string(layout)?)
+        );
+        each(&self.held, |&shard| self.run(shard, &store)).await.map(drop)
+    }
+
     pub fn publication(&self) -> String {
         format!("reshard_{}", self.id)
     }
@@ -133,7 +143,13 @@ impl Move {
 
     /// Fails if another driver has taken over.
     pub async fn check_term(&self) -> Result<()> {
-        each(&self.held, |&shard| self.run(shard, "SET LOCAL synchronous_commit = off")).await.map(drop)
+        let ask = |&shard| self.session(shard).in_time(self.run(shard, "SET LOCAL synchronous_commit = off"));
+        // A successor would have ended these sessions, or said so, on every shard that still answers.
+        let answers = join_all(self.held.iter().map(ask)).await;
+        answers
+            .into_iter()
+            .min_by_key(|answer| answer.as_ref().map_or_else(|error| if error.is_deposed() { 0 } else { 2 }, |()| 1))
+            .unwrap_or(Ok(()))
     }
 
     /// Runs statements that lock a relation against the application, waiting only briefly each time.
@@ -192,7 +208,7 @@ async fn raise_term(
         statements += &format!(
             "INSERT INTO reshard.shard AS s VALUES (true, {FORMAT}, {name}, {id}, {}, 0, true, false, {has_functions}, {layout})
              ON CONFLICT (one_row) DO UPDATE SET name = excluded.name, move_id = excluded.move_id,
-                 move_name = excluded.move_name, term = 0, active = true, inherited = true, layout = excluded.layout
+                 move_name = excluded.move_name, term = 0, active = true, inherited = true, layout = excluded.layout, aborting = false
              WHERE NOT s.active AND s.move_id <> excluded.move_id;",
             sql::literal(&fleet.plan.name)
         );

@@ -3,8 +3,8 @@
 use super::fault::hide_password;
 use super::{Fault, Map, Plan, TableRule, Tables, placement, settings};
 use crate::error::{Error, Result};
-use crate::placement::{Side, Spec};
-use std::collections::BTreeMap;
+use crate::placement::{Scheme, Side, Spec};
+use std::collections::{BTreeMap, BTreeSet};
 use toml::{Spanned, Value};
 
 /// The settings that say nothing of one move in particular.
@@ -36,14 +36,19 @@ impl Standing {
         let shards = settings.get("shards").and_then(Value::as_table).into_iter().flatten();
         let addresses = shards.filter_map(|(name, it)| Some((name.clone(), it.as_str()?.to_owned()))).collect();
         settings.retain(|name, _| LASTING.contains(&name));
-        let spec = plan.topology.placement(Side::To).spec().clone();
+        let [from, to] = Side::BOTH.map(|side| plan.topology.placement(side).spec());
+        let spec = in_force(to, from);
         Ok(Self { last_move: Some(plan.name), spec, tables: settled(plan.tables, Side::To), addresses, settings })
     }
 
     /// It has no addresses.
     pub fn of_map(map: &Map) -> Self {
         let tables = settled(map.tables.clone(), map.writes);
-        Self { last_move: Some(map.name.clone()), tables, ..Self::new(map.spec(map.writes).clone()) }
+        Self {
+            last_move: Some(map.name.clone()),
+            tables,
+            ..Self::new(in_force(map.spec(map.writes), map.spec(map.writes.other())))
+        }
     }
 
     /// Gives a shard a variable for its address, one that no other address uses.
@@ -100,6 +105,15 @@ fn has_password(text: &str) -> bool {
         }
     }
     false
+}
+
+/// A shard that a directory has taken its last listed key from still serves others.
+fn in_force(spec: &Spec, other: &Spec) -> Spec {
+    let mut spec = spec.clone();
+    if spec.scheme == Scheme::Directory {
+        spec.shards = spec.shards.iter().chain(&other.shards).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+    }
+    spec
 }
 
 fn settled(mut tables: Tables, side: Side) -> Tables {

@@ -1,8 +1,11 @@
 //! Whether the placements mean what they seem to for the shard keys that the tables have.
 
-use super::Survey;
+use super::{Shard, Survey};
 use crate::catalog::Layout;
+use crate::error::Result;
+use crate::fleet::each;
 use crate::placement::{Hash, Key, KeyType, Side};
+use crate::schema::guard;
 
 pub fn check(survey: &Survey, layout: &Layout) {
     let topology = survey.fleet.topology();
@@ -33,4 +36,30 @@ pub fn check(survey: &Survey, layout: &Layout) {
             );
         }
     }
+}
+
+/// The functions for other arguments than this move's, which it drops.
+pub async fn check_functions(survey: &Survey<'_>, layout: &Layout) -> Result<()> {
+    let query = format!(
+        "SELECT json_build_array(f.oid::regprocedure, (SELECT min(pg_describe_object(classid, objid, 0)) FROM pg_depend
+             WHERE refclassid = 'pg_proc'::regclass AND refobjid = f.oid)) FROM ({}) f",
+        guard::outdated(survey.fleet, layout)
+    );
+    let on_shard = async |shard: &Shard| {
+        for row in shard.session.texts(&query).await?.into_iter().flatten() {
+            match serde_json::from_str::<(String, Option<String>)>(&row)? {
+                (function, Some(user)) => survey.findings.problem(
+                    format!("on shard {}, {user} calls {function}, which the move cannot replace", survey.name(shard)),
+                    "Have it call the function that takes one `key`, of type bigint, uuid or text.",
+                ),
+                (function, None) if function.contains(',') => survey.findings.warning(
+                    "the functions of schema reshard will take only one key, since this move changes none",
+                    "First have the application pass only the key that is in force.",
+                ),
+                _ => {}
+            }
+        }
+        Ok(())
+    };
+    each(&survey.shards, on_shard).await.map(drop)
 }

@@ -72,6 +72,7 @@ pub async fn before_start(fleet: &Fleet, loaded_targets_allowed: bool) -> Result
     // It has only the tables that are what they should be, so their rows can be read.
     let layout = survey.layout().await?;
     keys::check(&survey, &layout);
+    keys::check_functions(&survey, &layout).await?;
     earlier::check(&survey);
     production::check(&survey, &layout).await?;
     let (_, loaded) = tokio::try_join!(servers::check(&survey), async {

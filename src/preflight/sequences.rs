@@ -1,6 +1,6 @@
 //! Choosing what becomes of each sequence, and refusing those that would fail.
 
-use super::{Survey, tables};
+use super::{Shard, Survey, tables};
 use crate::catalog::{self, Sequence, SequenceShape};
 use crate::error::Result;
 use crate::fleet::each;
@@ -51,7 +51,9 @@ pub async fn resolve(survey: &Survey<'_>) -> Result<Vec<Sequence>> {
         let in_step = !shape.tables.is_empty() && shape.tables.iter().all(reference);
         let next: Vec<_> = next.iter().map(|values| values.get(index).copied()).collect();
         let interleaved = mode == SequenceMode::Interleave && !in_step;
-        let stride = interleaved.then(|| stride(shape.increment, &next)).flatten();
+        let increment = |shard: &Shard| shard.catalog.sequences.get(&shape.name).map(|theirs| theirs.increment);
+        let serving: Vec<_> = next.iter().zip(&survey.shards).map(|(next, shard)| next.zip(increment(shard))).collect();
+        let stride = interleaved.then(|| stride(&serving, survey.fleet.topology().is_directory())).flatten();
         if interleaved {
             enough_left(survey, shape, &next, stride.as_ref().map(|stride| stride.increment));
         } else if shape.cached && !in_step && survey.fleet.topology().in_place() {
@@ -98,13 +100,19 @@ fn usable(survey: &Survey, shape: &SequenceShape) -> bool {
                 format!("on shard {name} belongs to another role"),
                 &format!("Grant that role to {}", sql::ident(&shard.server.role)),
             ),
-            Some(theirs) if serves && theirs.increment != shape.increment => {
+            Some(theirs) if serves && !goes_with(survey, shape, theirs) => {
                 refuse(format!("has another increment on shard {name}"), "Make them the same")
             }
             Some(_) => {}
         }
     }
     survey.findings.problems_met() == problems
+}
+
+/// Directory moves interleave a few shards at a time, and so leave them with different increments.
+fn goes_with(survey: &Survey, ours: &SequenceShape, theirs: &SequenceShape) -> bool {
+    let restrided = survey.earlier.is_none() && survey.fleet.plan.sequences == SequenceMode::Interleave;
+    ours.increment == theirs.increment || restrided && ours.increment.signum() == theirs.increment.signum()
 }
 
 /// Each shard must be left with a thousand values, and a tenth as many as have been issued.

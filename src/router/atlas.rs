@@ -17,6 +17,7 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 /// A pooler passes on no `NOTIFY`, and renewing a lease sends none.
 const POLL: Duration = Duration::from_secs(1);
 const LEASE_POLL: Duration = Duration::from_millis(100);
+const IN_TOUCH: Duration = Duration::from_secs(5);
 /// A shard that takes longer to say what its map is must not keep the others from being asked.
 const ASKING: Duration = Duration::from_secs(2);
 
@@ -88,7 +89,10 @@ impl View {
 
     pub fn owner(&self, side: Side, keys: Keys) -> Result<&str, Error> {
         let Placements { topology, key_types, changes_key, .. } = &*self.placements;
-        let (given, types) = (keys.on(if *changes_key { side } else { Side::From }), &key_types[side as usize]);
+        if !changes_key && keys.from != keys.to {
+            return Err(Error::Setup("the map changes no shard key, so pass only the one that is in force".to_owned()));
+        }
+        let (given, types) = (keys.on(side), &key_types[side as usize]);
         // Like the shards' own functions, it reads a key of another type as one of the tables' types.
         let foreign = !types.is_empty() && given.key_type().is_some_and(|own| !types.contains(&own));
         let text = given.text().filter(|_| foreign);
@@ -104,6 +108,8 @@ impl View {
     /// For the functions of schema `reshard`.
     pub fn arguments(&self, keys: Keys) -> Result<String, Error> {
         let argument = |key: Key| match (key.key_type(), key.text()) {
+            // Text with an offset means the same to a column of any of these types, in any session.
+            (Some(KeyType::Timestamp), Some(text)) => Ok(format!("'{text}Z'::text")),
             (Some(key_type), Some(text)) => Ok(format!("{}::{}", sql::literal(&text), key_type.sql())),
             (None, _) => Ok("NULL::text".to_owned()),
             (_, None) => Err(Error::Setup("a timestamp past the year 9999 cannot be routed".to_owned())),
@@ -136,6 +142,8 @@ pub struct Atlas {
     settings: Settings,
     view: Mutex<Arc<View>>,
     pools: Mutex<Pools>,
+    /// When a shard last confirmed the view. `None` once its map has been seen to go soon after that.
+    confirmed: Mutex<Option<Instant>>,
     /// When a switch turns many callers away at once, one of them asks for all.
     asking: tokio::sync::Mutex<()>,
 }
@@ -162,7 +170,13 @@ impl Atlas {
         }
         drop(answers);
         let view = found.or_else(|error| fallback.filter(|_| answered).ok_or(error))?;
-        Ok(Self { settings, view: Mutex::new(Arc::new(view)), pools: Mutex::default(), asking: Default::default() })
+        Ok(Self {
+            settings,
+            view: Mutex::new(Arc::new(view)),
+            pools: Mutex::default(),
+            confirmed: Mutex::new(Some(Instant::now())),
+            asking: Default::default(),
+        })
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -211,10 +225,21 @@ impl Atlas {
         transaction.end(learned).await
     }
 
+    /// For a shard that has no map to confirm the view with. `abort` and `uninstall` leave the keys where the
+    /// last map had them, but a router that was out of touch may not have had the last.
+    pub fn outlive_map(&self, view: &View) -> Result<(), Error> {
+        let mut confirmed = self.confirmed.lock().expect("no panic under this lock");
+        confirmed.take_if(|at| view.move_id.is_empty() || at.elapsed() < IN_TOUCH);
+        confirmed.map_or(Ok(()), |_| {
+            Err(Error::Setup("the map was removed while the router was out of touch; start a new router".to_owned()))
+        })
+    }
+
     /// Epochs start again after an abort, so another move's map is taken whatever its epoch.
     async fn learn(&self, client: &Client) -> Result<(), Error> {
         let known = self.view();
-        let Some(new) = View::fetch(client, Some(&known)).await? else { return Ok(()) };
+        let Some(new) = View::fetch(client, Some(&known)).await? else { return self.outlive_map(&known) };
+        *self.confirmed.lock().expect("no panic under this lock") = Some(Instant::now());
         let mut view = self.view.lock().expect("no panic under this lock");
         let newer = if new.move_id == view.move_id { new.epoch >= view.epoch } else { view.is_of(&known) };
         if newer {

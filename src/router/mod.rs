@@ -178,7 +178,11 @@ impl Router {
         confirm: &str,
         deadline: Instant,
     ) -> Result<Transaction, Error> {
-        self.atlas.pool(view, shard)?.begin(begin, confirm, deadline).await
+        let transaction = self.atlas.pool(view, shard)?.begin(begin, confirm, deadline).await?;
+        if !transaction.has_map() {
+            self.atlas.outlive_map(view)?;
+        }
+        Ok(transaction)
     }
 
     fn tries(&self) -> Tries<'_> {

@@ -11,6 +11,7 @@ use crate::placement::{ShardId, Side};
 use crate::plan::{KeyTypes, Location, Map};
 use crate::state::State;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,11 +46,29 @@ pub fn set(state: &State, mode: Mode) -> String {
     format!("SELECT setval('reshard.gate', {})", state.epoch * 8 + state.writes() as i64 * 4 + mode as i64)
 }
 
-/// The gates of the shards under this term. One that is ahead of its map, which did not commit, counts as closed.
-pub async fn read(mv: &Move) -> Result<Vec<Gate>> {
-    let query =
-        "SELECT last_value | CASE WHEN last_value >> 3 = epoch THEN 0 ELSE 3 END FROM reshard.gate, reshard.shard";
-    each(&mv.held, async |&shard| Ok(Gate::from_value(mv.session(shard).json(query).await?))).await
+/// What the shards under a term say of the move, whatever its record does.
+#[derive(Default)]
+pub struct Evidence {
+    /// Of those that have the move's map. One that is ahead of its map, which did not commit, counts as closed.
+    pub gates: Vec<Gate>,
+    /// An abort has begun.
+    pub aborting: bool,
+    /// A shard has another layout.
+    pub other_layout: bool,
+}
+
+pub async fn evidence(mv: &Move) -> Result<Evidence> {
+    let query = format!(
+        "SELECT json_build_array(CASE WHEN map_move_id = move_id THEN last_value | CASE last_value >> 3 WHEN epoch THEN 0 ELSE 3 END END,
+             aborting, sha256(convert_to(layout, 'UTF8')) <> decode('{}', 'hex')) FROM reshard.gate, reshard.shard",
+        hex::encode(Sha256::digest(serde_json::to_string(&mv.layout)?))
+    );
+    let answers: Vec<(Option<i64>, bool, bool)> = each(&mv.held, |&shard| mv.session(shard).json(&query)).await?;
+    Ok(Evidence {
+        gates: answers.iter().filter_map(|answer| answer.0).map(Gate::from_value).collect(),
+        aborting: answers.iter().any(|answer| answer.1),
+        other_layout: answers.iter().any(|answer| answer.2),
+    })
 }
 
 /// What `reshard.map` gives once a state is published, but for the lease.
@@ -80,11 +99,7 @@ fn locations(mv: &Move) -> BTreeMap<String, Location> {
 pub fn announce(mv: &Move, shard: ShardId, state: &State) -> String {
     let (id, map) = (sql::literal(&mv.id), sql::literal(&json!(map(mv, state)).to_string()));
     let functions = guard::functions(mv, &mv.layout, shard, None);
-    let layout = sql::literal(&json!(mv.layout).to_string());
-    format!(
-        "UPDATE reshard.shard SET map_move_id = {id}, map = {map}, layout = {layout}; {functions}; {}",
-        publish(mv, state)
-    )
+    format!("UPDATE reshard.shard SET map_move_id = {id}, map = {map}; {functions}; {}", publish(mv, state))
 }
 
 /// The statements that make a shard's gate, and the part of its map that changes, agree with the state.

@@ -12,34 +12,44 @@ pub const FUNCTIONS: &str = include_str!("sequences.sql");
 /// Past this many values, a restart is cheaper than drawing them.
 const MOST_DRAWN: i64 = 100_000;
 
-/// A stride with a residue for each shard. `next` has the next value of each shard that is in service.
+/// A stride with a residue for each shard. `serving` has the next value and the increment of each
+/// shard that is in service.
 ///
 /// Each of those keeps to the values that it could issue before, so shards that were disjoint stay so
 /// at every moment while they are altered one by one. Residues are as far apart as the sources' are
-/// now, so an application that takes each value as a block of `increment` ids keeps working.
-pub fn stride(increment: i64, next: &[Option<i128>]) -> Option<Stride> {
-    let step = i128::from(increment).abs();
-    let first = next.iter().flatten().next()?;
+/// now, so an application that takes each value as a block of `increment` ids keeps working. With
+/// `others`, shards outside the move may hold any residue that these do not, so a new shard takes a
+/// part of the first one's.
+pub fn stride(serving: &[Option<(i128, i64)>], others: bool) -> Option<Stride> {
     let gcd = |mut a: i128, mut b: i128| {
         while b != 0 {
             (a, b) = (b, a % b);
         }
         a.abs()
     };
-    let spacing = next.iter().flatten().fold(step, |spacing, value| gcd(spacing, value - first));
-    (1..=next.len() as i128).find_map(|factor| {
-        let length = step * factor;
+    let classes: Vec<_> =
+        serving.iter().map(|shard| shard.map(|(next, increment)| (next, i128::from(increment).abs()))).collect();
+    let (&(first, first_step), way) = (classes.iter().flatten().next()?, serving.iter().flatten().next()?.1.signum());
+    let common =
+        classes.iter().flatten().try_fold(1_i128, |common, &(_, step)| common.checked_mul(step / gcd(common, step)))?;
+    let spacing =
+        classes.iter().flatten().fold(first_step, |spacing, &(next, step)| gcd(gcd(spacing, step), next - first));
+    (1..=serving.len() as i128).find_map(|factor| {
+        let length = common.checked_mul(factor)?;
         let mut taken = BTreeSet::new();
-        let mut free = |from: i128, by: i128| {
+        let mut free = |(from, by): (i128, i128)| {
             (0..length / by).map(|k| (from + k * by).rem_euclid(length)).find(|&r| taken.insert(r))
         };
-        let mut residues: Vec<_> = next.iter().map(|next| next.map(|next| free(next, step))).collect();
-        let residues =
-            residues.iter_mut().map(|residue| residue.unwrap_or_else(|| free(*first, spacing)).map(|r| r as i64));
-        let residues = residues.collect::<Option<_>>()?;
-        let classes: Vec<_> = next.iter().flatten().map(|next| next.rem_euclid(step)).collect();
-        let reversible = classes.iter().collect::<BTreeSet<_>>().len() == classes.len();
-        Some(Stride { increment: (length * i128::from(increment.signum())).try_into().ok()?, residues, reversible })
+        let kept: Vec<_> = classes.iter().map(|class| class.map(&mut free)).collect();
+        let mut fresh = || free((first, if others { first_step } else { spacing }));
+        let residues = kept
+            .into_iter()
+            .map(|residue| residue.unwrap_or_else(&mut fresh).map(|r| r as i64))
+            .collect::<Option<_>>()?;
+        let mut apart = BTreeSet::new();
+        let reversible =
+            classes.iter().flatten().all(|&(next, step)| step == common && apart.insert(next.rem_euclid(step)));
+        Some(Stride { increment: (length * i128::from(way)).try_into().ok()?, residues, reversible })
     })
 }
 
@@ -192,7 +202,8 @@ mod tests {
     use super::*;
 
     fn found(increment: i64, next: &[Option<i128>]) -> (i64, Vec<i64>) {
-        let stride = stride(increment, next).unwrap();
+        let stride =
+            stride(&Vec::from_iter(next.iter().map(|next| next.map(|next| (next, increment)))), false).unwrap();
         (stride.increment, stride.residues)
     }
 
@@ -207,6 +218,13 @@ mod tests {
     fn interleaved_sources_keep_their_values() {
         assert_eq!(found(2, &[Some(11), Some(20), None]), (4, vec![3, 0, 1]));
         assert_eq!(found(4, &[Some(3), Some(4), Some(5), None]), (4, vec![3, 0, 1, 2]));
+    }
+
+    #[test]
+    fn under_a_directory_no_shard_takes_a_value_that_another_could_issue() {
+        let found = |serving: &[_]| stride(serving, true).map(|stride| (stride.increment, stride.residues)).unwrap();
+        assert_eq!(found(&[Some((30, 3)), Some((31, 3)), None]), (6, vec![0, 1, 3]));
+        assert_eq!(found(&[Some((8, 4)), Some((7, 2))]), (4, vec![0, 3]));
     }
 
     #[test]

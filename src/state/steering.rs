@@ -30,13 +30,16 @@ impl Steering {
 }
 
 impl Store {
-    /// With the move's id. `None` for a move that has not started.
-    pub async fn steering(&self) -> Result<Option<(String, Steering)>> {
+    pub async fn steering(&self) -> Result<Steering> {
         if !self.is_migrated().await? {
-            return Ok(None);
+            return Ok(Steering::default());
         }
-        let query = sqlx::query_as("SELECT id, steering FROM reshard.move WHERE name = $1").bind(&self.name);
-        Ok(query.fetch_optional(&mut *self.connection.lock().await).await?.map(|(id, Json(steering))| (id, steering)))
+        let query = sqlx::query_scalar("SELECT steering FROM reshard.move WHERE name = $1").bind(&self.name);
+        Ok(query
+            .fetch_optional(&mut *self.connection.lock().await)
+            .await?
+            .map(|Json(steering)| steering)
+            .unwrap_or_default())
     }
 
     /// Sets the fields that `change` has.

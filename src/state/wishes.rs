@@ -43,6 +43,12 @@ pub enum Wish {
 }
 
 impl Wish {
+    /// Whether it takes reads or writes away from `[from]`, or ends the way back.
+    pub fn leaves_from(self) -> bool {
+        matches!(self, Self::SwitchReads | Self::SwitchWrites | Self::Complete { .. })
+            || matches!(self, Self::Reach(goal) if goal >= Goal::ReadsSwitched)
+    }
+
     /// Whether it may run the hooks.
     pub fn switches_writes(self) -> bool {
         matches!(

@@ -75,13 +75,14 @@ impl Source {
         let asking = session.clone();
         let reading = async move {
             let mut connection = moving.replication(shard, "stream").await?;
-            connection
+            let started = connection
                 .start(&moving.slot(shard), &moving.publication(), earliest, moving.layout.stream_format())
-                .await?;
+                .await;
             if let Some(fault) = slots::fault_between(&asking, &moving.slot(shard), [earliest, latest]).await? {
                 return Err(Error::passing(fault.message));
             }
             drop(asking);
+            started?;
             Reader::new(connection, router, links, earliest, workers, batch_bytes).run(heard, report).await
         };
         let thread = tokio::task::spawn_blocking(move || {

@@ -8,13 +8,13 @@ pub use report::{Fault, Findings, Held, Report};
 
 use crate::catalog::{self, Table};
 use crate::copy::mend;
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::fleet::{Fleet, Move, each};
 use crate::pg::{Session, sql};
 use crate::placement::{ShardId, Side};
 use crate::stream::{Streams, mark_dirty};
 use scan::Scan;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -92,7 +92,8 @@ impl<'a> Comparison<'a> {
             catalog::files(&fleet.reader(leader, "verify").await?, self.tables.iter().map(|table| &table.name)).await?;
         fleet.progress.update(|reading| reading.total += files.iter().map(|file| file.bytes).sum::<u64>());
         let (mut views, mut round) = (Vec::new(), (0, 0));
-        for (table, file) in self.tables.iter().zip(files) {
+        let mut tables: VecDeque<_> = self.tables.iter().zip(files).collect();
+        while let Some((table, file)) = tables.pop_front() {
             round = (round.0 + file.bytes, round.1 + 1);
             if views.is_empty() || round.0 > ROUND_BYTES || round.1 > ROUND_TABLES {
                 views.clear();
@@ -106,7 +107,8 @@ impl<'a> Comparison<'a> {
                         !fleet.topology().serves(self.side, view.shard)
                     }
             };
-            let done_after = fleet.progress.read().done + file.bytes;
+            let done_before = fleet.progress.read().done;
+            let done_after = done_before + file.bytes;
             let scan = Scan {
                 done_after,
                 fleet: fleet.clone(),
@@ -116,8 +118,17 @@ impl<'a> Comparison<'a> {
                 compared: Arc::new(self.targets.clone()),
                 open: Arc::default(),
             };
-            compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut findings).await?;
-            fleet.progress.update(|reading| reading.done = done_after);
+            let compared =
+                compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut findings).await;
+            fleet.progress.update(|reading| reading.done = if compared.is_ok() { done_after } else { done_before });
+            match compared {
+                // Only this table starts again, under new snapshots once the hold is over.
+                Err(error) if error.cause == Cause::Throttled => {
+                    views.clear();
+                    tables.push_front((table, file));
+                }
+                compared => compared?,
+            }
         }
         Ok(findings)
     }

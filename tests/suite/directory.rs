@@ -6,14 +6,14 @@ use crate::support::{Notes, World};
 /// The application's own sharding, which no plan describes.
 const OWN: Spread = Range(&[100], &["a", "b"]);
 
-fn plan(world: &World, name: &str, from: &str, to: &str) {
+pub fn plan(world: &World, name: &str, from: &str, to: &str) {
     let placements = format!(
         "from = {{ scheme = 'directory', pins = {{ {from} }} }}\nto = {{ scheme = 'directory', pins = {{ {to} }} }}"
     );
     world.plan(name, &format!("scatter_queries = 'filtered'\ntables.'*' = 'tenant_id'\n{placements}"));
 }
 
-async fn two_shards(names: &[&str]) -> (World, Notes) {
+pub async fn two_shards(names: &[&str]) -> (World, Notes) {
     let (world, notes) = (World::together(names).await, Notes { rows_per_tenant: 10, ..Notes::new(OWN, OWN) });
     notes.set_up(&world, "").await;
     (world, notes)
@@ -69,6 +69,7 @@ async fn an_empty_shard_gets_the_schema_and_an_abort_keeps_what_it_took_for_othe
     world.sql("a", "UPDATE notes SET version = 1 WHERE tenant_id = 1").await;
     for command in ["verify", "rollback", "abort --yes"] {
         world.ok(command).await;
+        world.sql("c", "UPDATE notes SET version = 1 WHERE tenant_id = 7777").await;
     }
     assert_eq!(world.sql("c", "SELECT tenant_id FROM notes").await, ["7777"]);
 }

@@ -229,3 +229,22 @@ async fn a_crash_never_leaves_the_pooler_paused() {
         assert_eq!(noted(&world), expected);
     }
 }
+
+/// The target holds the move's state, so nothing can be recorded.
+#[tokio::test]
+async fn the_application_is_resumed_when_the_target_dies_in_the_pause() {
+    let world = World::apart(&["a", "b"]).await;
+    world.sql("a", "CREATE TABLE ev (id int PRIMARY KEY)").await;
+    world.plan("test", &NOTING.replace("20s", "1s"));
+    world.ok("run --until reads-switched").await;
+    script(&world, "pause", "until [ -e dead ]; do sleep 0.02; done");
+    let switch = world.spawn("switch writes");
+    until("the hook runs", async || world.folder.path().join("log").exists()).await;
+    world.servers[1].control(&["stop", "-m", "immediate"]).unwrap();
+    script(&world, "dead", "");
+    finish(switch).await.exits(1);
+    assert_eq!(noted(&world), ["pause to 3", "resume from 2"]);
+    world.sql("a", "INSERT INTO ev VALUES (1)").await;
+    world.ok("abort --yes --force").await;
+    assert_eq!(noted(&world), ["switch from 4", "resume from 4"]);
+}

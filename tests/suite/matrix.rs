@@ -27,7 +27,7 @@ struct Trial {
     met: BTreeSet<String>,
 }
 
-fn can_step() -> bool {
+pub fn can_step() -> bool {
     let can = cfg!(debug_assertions) && Path::new("/proc/self/stat").exists();
     if !can {
         skip("failpoints need a debug build on Linux");

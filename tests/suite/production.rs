@@ -170,3 +170,40 @@ async fn memory_with_10_million_dirty_keys() {
     assert!(peak_memory(&world, &driver, "SELECT state ->> 'stage' = 'verified' FROM reshard.move").await < 256);
     assert_split(&world).await;
 }
+
+#[tokio::test]
+async fn a_rollback_overrules_a_command_that_would_switch_again_and_an_abandoned_one_blocks_nothing() {
+    let world = split(&filled(200, 1), "").await;
+    world.ok("run --until writes-switched").await;
+    world.ok("pause").await;
+    let verifying =
+        async || until("it verifies", async || world.ok("status").await["progress"]["activity"] == "verifying").await;
+    let completing = world.spawn("run --until completed");
+    verifying().await;
+    world.ok("rollback").await;
+    finish(completing).await.exits(3).says(&["has overruled"]);
+    assert_eq!(world.ok("status").await["phase"], "verified");
+
+    let (_driver, mut verify) = (world.driver().await, world.spawn("verify"));
+    verifying().await;
+    verify.kill().await.unwrap();
+    world.ok("switch writes").await;
+}
+
+#[tokio::test]
+async fn a_mend_that_cannot_outrun_max_retained_wal_asks_for_help() {
+    let world = split(
+        "CREATE TABLE keyless AS SELECT 1 AS t, repeat('x', 1000) FROM generate_series(1, 2000)",
+        "throttle = { copy = '50kB/s', max_retained_wal = '16MB' }",
+    )
+    .await;
+    let mut run = world.spawn("run");
+    while run.try_wait().unwrap().is_none() {
+        if world.sql("a", "SELECT count(*) > 0 FROM pg_stat_progress_copy").await == ["t"] {
+            world.sql("old", "SELECT pg_logical_emit_message(true, '', repeat('x', 6000000)) IS NULL").await;
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    }
+    finish(run).await.exits(5).says(&["Raise max_retained_wal"]);
+    assert_eq!(world.sql("a", "SELECT count(*) FROM pg_replication_slots").await, ["0"]);
+}

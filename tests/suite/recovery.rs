@@ -8,7 +8,7 @@ const RECREATE: &str =
     FROM pg_replication_slots WHERE database = current_database()";
 const CHANGES: &str = "INSERT INTO ev VALUES (1, -1, 'new'); UPDATE ev SET v = 'changed' WHERE id = 5; UPDATE ev SET t = 150 WHERE id = 6;
     DELETE FROM ev WHERE id = 7";
-const MOVE: &str = "from.shards = ['old']\nto.shards = ['new']";
+pub const MOVE: &str = "from.shards = ['old']\nto.shards = ['new']";
 
 #[tokio::test]
 async fn lost_slot() {
@@ -89,7 +89,7 @@ async fn a_lost_reverse_slot_bars_the_rollback_until_it_is_repaired() {
     assert_eq!(world.sql("old", "SELECT count(*) FILTER (WHERE v <> 'x'), count(*) FROM ev").await, ["100|199"]);
 }
 
-async fn two_servers() -> World {
+pub async fn two_servers() -> World {
     let world = World::apart(&["old", "new"]).await;
     world.sql("old", "CREATE TABLE ev (id int PRIMARY KEY); INSERT INTO ev VALUES (1)").await;
     world.plan("test", MOVE);
@@ -119,22 +119,6 @@ async fn a_lagging_standby_is_promoted() {
             .says(&[["a standby has since replaced", "a target never got"][index]]);
         assert_eq!(world.sql("new", "TABLE ev ORDER BY id").await, expected);
     }
-}
-
-/// The target holds the control database, and its standby has never heard of the switch.
-#[tokio::test]
-async fn a_record_that_has_gone_back_in_time_cannot_undo_a_switch() {
-    let mut world = two_servers().await;
-    world.ok("switch reads").await;
-    let standby = Standby::of(&world.servers[1]);
-    standby.stop();
-    world.ok("switch writes").await;
-    standby.replace(&mut world, 1, "new");
-    world.plan("test", MOVE);
-    world.run("run --until verified").await.exits(5).says(&["there is no rollback"]);
-    assert_eq!(world.ok("status").await["phase"], "writes-switched");
-    world.sql("new", "INSERT INTO ev VALUES (2)").await;
-    assert!(world.error("old", "INSERT INTO ev VALUES (3)").await.starts_with("RS001 MOVED new"));
 }
 
 #[tokio::test]
@@ -170,6 +154,11 @@ async fn abort_goes_on_without_a_dead_target() {
         world.run("abort --yes --force").await.exits(3).says(&["`[to]` owns writes"]);
         world.servers[1].control(&["start"]).unwrap();
         world.ok("rollback").await;
+        if holds_the_state {
+            world.servers[0].control(&["stop", "-m", "immediate"]).unwrap();
+            world.run("abort --yes --force").await.exits(3).says(&["the copies may be all that is left"]);
+            world.servers[0].control(&["start"]).unwrap();
+        }
 
         let driver = world.driver().await;
         world.servers[1].control(&["stop", "-m", "immediate"]).unwrap();
@@ -188,4 +177,26 @@ async fn abort_goes_on_without_a_dead_target() {
         assert_eq!(world.sql("new", "SELECT to_regclass('ev'), to_regclass('reshard.shard')").await, ["NULL|NULL"]);
         world.assert_no_streams().await;
     }
+}
+
+#[tokio::test]
+async fn complete_goes_on_without_a_dead_retired_shard() {
+    let world = two_servers().await;
+    world.ok("switch writes").await;
+    world.servers[0].control(&["stop", "-m", "immediate"]).unwrap();
+    world.run("complete --yes --force").await.exits(0).says(&["shard old keeps all that it has"]);
+    assert_eq!(world.sql("new", "TRUNCATE ev; SELECT count(*) FROM pg_replication_slots").await, ["0"]);
+    world.servers[0].control(&["start"]).unwrap();
+    assert_eq!(world.ok("status").await["next"], "reshard complete plan.toml");
+    world.ok("complete --yes").await;
+    world.assert_no_streams().await;
+}
+
+#[tokio::test]
+async fn retries_end_at_the_timeout_though_the_shards_answer() {
+    let world = two_servers().await;
+    world.plan("test", &format!("{MOVE}\ncutover.timeout = '1s'"));
+    world.sql("old", "ALTER SYSTEM SET max_wal_senders = 1").await;
+    world.servers[0].control(&["restart"]).unwrap();
+    world.run("verify").await.exits(1).says(&["trying again", "max_wal_senders"]);
 }

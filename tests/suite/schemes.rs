@@ -104,6 +104,18 @@ async fn dates_and_timestamps() {
     assert_eq!(world.error("b", &late).await, "RS001 MOVED a 3");
     let routes = "SELECT (reshard.route(timestamptz '2024-01-01 05:30')).write_shard, (reshard.route(date '2023-12-31')).write_shard";
     assert_eq!(world.sql("a", &format!("{own_way} {routes}")).await, ["b|a"]);
+    let as_text = "SELECT bool_and(reshard.owns(k::text)) FROM t_timestamptz";
+    assert_eq!(world.sql("a", &format!("SET TimeZone = 'Asia/Kolkata'; {as_text}")).await, ["t"]);
+    let router = reshard::Router::connect(&world.shards["old"]).await.unwrap();
+    let (midnight, ids): (jiff::Timestamp, _) =
+        ("2024-01-01T00:00Z".parse().unwrap(), "SELECT min(id) FROM t_timestamptz");
+    assert_eq!(
+        router
+            .transaction(midnight, |client| async move { Ok(crate::support::rows(&client, ids).await?) })
+            .await
+            .unwrap(),
+        ["12"]
+    );
 }
 
 #[tokio::test]

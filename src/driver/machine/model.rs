@@ -146,7 +146,10 @@ impl Cutover {
         driver.done[at] = true;
         if !on_shards || driver.done == [true; 2] {
             if driver.task == Task::Claim {
-                driver.state = notice(&driver.state, &SHARDS.map(|shard| world.shards[shard].gate), None);
+                driver.state = notice(
+                    &driver.state,
+                    &Evidence { gates: SHARDS.map(|shard| world.shards[shard].gate).into(), ..Evidence::default() },
+                );
                 if !seated {
                     return Some(Err(()));
                 }

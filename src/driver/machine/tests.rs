@@ -117,9 +117,9 @@ fn a_rehearsal_changes_nothing() {
 
 #[test]
 fn a_gap_mends_itself_forward_and_waits_for_a_person_in_reverse() {
-    let mut forward = notice(&at(Goal::Verified), &[], Some(Gap::Lost));
+    let mut forward = notice_gap(&at(Goal::Verified), Gap::Lost);
     assert_eq!(grant(&mut forward, Wish::Run), [Reslot, Adapt, Reverify]);
-    let mut reverse = notice(&at(Goal::WritesSwitched), &[], Some(Gap::Lost));
+    let mut reverse = notice_gap(&notice_gap(&at(Goal::WritesSwitched), Gap::GivenUp), Gap::Lost);
     assert_eq!(grant(&mut reverse, Wish::Rollback), [Halt]);
     assert_eq!(grant(&mut reverse, Wish::Verify { repair: true })[0], Reslot);
 }
@@ -159,7 +159,9 @@ fn the_promises_hold_in_every_reachable_state() {
                 let ended =
                     failure.into_iter().chain([success(step)]).map(|outcome| after(&interrupted, step, outcome));
                 let gaps = [Gap::GivenUp, Gap::Lost]
-                    .map(|gap| notice(&interrupted, &[], Some(gap).filter(|_| interrupted.streams())));
+                    .into_iter()
+                    .filter(|_| interrupted.streams())
+                    .map(|gap| notice_gap(&interrupted, gap));
                 for new in ended.chain(gaps).chain([interrupted.clone()]) {
                     assert!(
                         new.writes() == state.writes() || step == Fence && new.epoch > state.epoch && !new.published

@@ -48,13 +48,40 @@ pub fn functions(fleet: &Fleet, layout: &Layout, shard: ShardId, settled: Option
     parts.push(writer.common(&fleet.plan.name));
     let key_types: BTreeSet<_> = Side::BOTH.into_iter().flat_map(|side| layout.key_types(topology, side)).collect();
     parts.extend(key_types.iter().map(|&key_type| writer.of_key(key_type)));
-    let arguments = &ARGUMENTS[..if key_types.contains(&KeyType::Timestamp) { 6 } else { 3 }];
-    for from in arguments {
-        parts.push(writer.public([("key", from), ("key", from)]));
-        let pairs = arguments.iter().filter(|_| fleet.plan.tables.changes_a_key());
-        parts.extend(pairs.map(|to| writer.public([("from_key", from), ("to_key", to)])));
-    }
+    let signatures = signatures(fleet, layout);
+    parts.push(sql::fill(include_str!("drop_others.sql"), &[("others", &others_query(&signatures))]));
+    parts.extend(signatures.into_iter().map(|arguments| writer.public(arguments)));
     parts.join("\n")
+}
+
+/// A name and a type for the key under `[from]`, and under `[to]`.
+type Arguments = [(&'static str, &'static str); 2];
+
+fn signatures(fleet: &Fleet, layout: &Layout) -> Vec<Arguments> {
+    let has_time =
+        Side::BOTH.iter().any(|&side| layout.key_types(fleet.topology(), side).contains(&KeyType::Timestamp));
+    let types = &ARGUMENTS[..if has_time { 6 } else { 3 }];
+    let pairs = types.iter().flat_map(|&from| types.iter().map(move |&to| [("from_key", from), ("to_key", to)]));
+    types.iter().map(|&key| [("key", key); 2]).chain(pairs.filter(|_| fleet.plan.tables.changes_a_key())).collect()
+}
+
+fn parameters(arguments: Arguments) -> String {
+    let mut parameters = arguments.map(|(name, base)| format!("{name} {base}")).to_vec();
+    parameters.dedup();
+    parameters.join(", ")
+}
+
+/// The query for the `oid` of each public function that a move does not rewrite, and so drops: it would give old answers.
+pub fn outdated(fleet: &Fleet, layout: &Layout) -> String {
+    others_query(&signatures(fleet, layout))
+}
+
+fn others_query(signatures: &[Arguments]) -> String {
+    format!(
+        "SELECT oid FROM pg_proc WHERE pronamespace = to_regnamespace('reshard') AND proname IN ('route', 'owns', 'enter')
+           AND split_part(pg_get_function_identity_arguments(oid), ', OUT ', 1) NOT IN ({})",
+        sql::list(signatures.iter().map(|&arguments| sql::literal(&parameters(arguments))))
+    )
 }
 
 /// Once `side` owns writes for good: the keys that directories have put on other shards than this.
@@ -142,16 +169,13 @@ impl Writer<'_> {
         format!("CASE WHEN key BETWEEN 0 AND {last} THEN get_byte(decode('{classes}', 'hex'), key::int) END")
     }
 
-    /// Each argument is a name and a type, for `[from]` and for `[to]`.
-    fn public(&self, arguments: [(&str, &str); 2]) -> String {
-        let mut parameters = arguments.map(|(name, base)| format!("{name} {base}")).to_vec();
-        parameters.dedup();
+    fn public(&self, arguments: Arguments) -> String {
         let owners = Side::BOTH.map(|side| self.owner_of_argument(side, arguments[side as usize]));
         let [from_guarded, to_guarded] = self.sides.map(|side| &owners[side as usize]);
         self.fill(
             include_str!("public.sql"),
             &[
-                ("parameters", &parameters.join(", ")),
+                ("parameters", &parameters(arguments)),
                 ("from_owner", &owners[0]),
                 ("to_owner", &owners[1]),
                 ("from_guarded", from_guarded),
@@ -165,15 +189,26 @@ impl Writer<'_> {
     fn owner_of_argument(&self, side: Side, (name, base): (&str, &str)) -> String {
         let key_types = self.layout.key_types(self.topology, side);
         let owner = |base: &str, value: &str| format!("reshard.{side}_owner({})", typed_key(base, value));
-        if KeyType::of(base).is_some_and(|own| key_types.contains(&own)) {
-            return owner(base, name);
+        let columns = self.layout.tables.iter().flat_map(|table| table.key_columns(side)).map(|column| &*column.base);
+        let times =
+            Vec::from_iter(BTreeSet::from_iter(columns.filter(|base| KeyType::of(base) == Some(KeyType::Timestamp))));
+        match (KeyType::of(base), &times[..]) {
+            // As the server converts it to compare it with the column.
+            (Some(KeyType::Timestamp), [only]) => return owner(only, &format!("{name}::{only}")),
+            (Some(own), _) if key_types.contains(&own) => return owner(base, name),
+            _ => {}
         }
-        let read_as = |key_type: KeyType| {
-            let columns = self.layout.tables.iter().flat_map(|table| table.key_columns(side));
-            let mut times =
-                columns.map(|column| &*column.base).filter(|base| KeyType::of(base) == Some(KeyType::Timestamp));
-            let base = times.next().filter(|_| key_type == KeyType::Timestamp).unwrap_or(key_type.sql());
-            owner(base, &format!("{name}::text::{base}"))
+        let cast = |base: &str| owner(base, &format!("{name}::text::{base}"));
+        let read_as = |key_type: KeyType| match (key_type, &times[..]) {
+            (KeyType::Timestamp, [only]) => cast(only),
+            (KeyType::Timestamp, _) => {
+                format!(
+                    "(CASE WHEN {name}::text ~ ':.*[Z+-]' THEN {} ELSE {} END)",
+                    cast(ARGUMENTS[5]),
+                    cast(ARGUMENTS[4])
+                )
+            }
+            _ => cast(key_type.sql()),
         };
         let looks = [
             (KeyType::Integer, "[+-]?[0-9]+$"),

@@ -4,5 +4,5 @@
 mod functions;
 mod triggers;
 
-pub use functions::{departed, functions};
+pub use functions::{departed, functions, outdated};
 pub use triggers::{Duty, add_triggers, set_triggers, triggers};

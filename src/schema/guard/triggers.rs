@@ -50,7 +50,9 @@ pub fn triggers(fleet: &Fleet, layout: &Layout, shard: ShardId, duty: Duty) -> B
     let (statements, truncate, rows) = match duty {
         Duty::None => return all,
         Duty::Closed => (true, true, false),
-        Duty::Moving(_) => (!topology.stays(shard), true, true),
+        // Even a new shard of a directory may have keys that it does not list.
+        Duty::Moving(_) => (!topology.stays(shard) && !topology.is_directory(), true, true),
+        Duty::Settled(_) if topology.is_directory() => (false, false, true),
         Duty::Settled(side) => (!topology.serves(side, shard), !topology.serves(side, shard), true),
     };
     // It fires after the row guards, which can name the right shard for a row.
