@@ -4,13 +4,18 @@
 //! between them; what each one meets depends on the machine too.
 
 use crate::support::bank::{Bank, TO};
-use crate::support::{Proxy, World, finish, seed};
+use crate::support::{Proxy, Ran, World, finish, seed};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 use tokio::process::Child;
 use tokio::sync::Notify;
+
+/// Until the move exists, a shard that does not answer is a refusal.
+fn could_not_start(ran: &Ran) -> bool {
+    ran.code == Some(3) && ran.stderr.contains("Check the shard's address")
+}
 
 async fn chaos() {
     let (seed, faults) = (seed(), std::env::var("RESHARD_FAULTS").map_or(15, |count| count.parse().unwrap()));
@@ -60,7 +65,7 @@ async fn chaos() {
             while let Some(child) = { ended.borrow_mut().pop() } {
                 let ran = finish(child).await;
                 let never_connected = matches!(ran.code, Some(1 | 3)) && !ran.stderr.contains("trying again");
-                assert!(ran.code.is_none() || never_connected, "{}", ran.stderr);
+                assert!(ran.code.is_none() || never_connected || could_not_start(&ran), "{}", ran.stderr);
                 assert!(!ran.stderr.contains("the slot ") && !ran.stderr.contains("lacks a row"), "{}", ran.stderr);
             }
         }
@@ -73,8 +78,7 @@ async fn chaos() {
             () = kill_command.notified() => child.kill().await.unwrap(),
         }
         let ran = finish(child).await;
-        let unreachable = ran.code == Some(3) && ran.stderr.contains("Check the shard's address");
-        assert!(matches!(ran.code, None | Some(0 | 1)) || unreachable, "{command}: {}", ran.stderr);
+        assert!(matches!(ran.code, None | Some(0 | 1)) || could_not_start(&ran), "{command}: {}", ran.stderr);
         if ran.code == Some(0) {
             break;
         }
