@@ -143,10 +143,10 @@ fn stop_on_signal() -> Result<(CancellationToken, AbortOnDropHandle<()>)> {
     let stopping = stop.clone().drop_guard();
     let listening = tokio::spawn(async move {
         tokio::select! {
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
-        _ = hangup.recv() => {}
-                }
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
         drop(stopping);
     });
     Ok((stop, AbortOnDropHandle::new(listening)))

@@ -134,6 +134,25 @@ async fn a_router_starts_from_any_shard_and_commits_only_what_succeeded() {
     assert_eq!(router.transaction(2, here).await.unwrap(), "c");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_router_that_missed_the_last_map_writes_nowhere() {
+    let (world, _) = world("").await;
+    world.ok("run --until verified").await;
+    let router = Router::connect(&app(&world, "a")).await.unwrap();
+    let shut_out = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = 'app'";
+    world.sql("a", "ALTER ROLE app NOLOGIN").await;
+    world.sql("a", shut_out).await;
+    let out_of_touch = tokio::time::sleep(Duration::from_secs(6));
+    world.ok("run --until completed").await;
+    world.ok("uninstall").await;
+    out_of_touch.await;
+    world.sql("a", "ALTER ROLE app LOGIN").await;
+    let write =
+        router.transaction(2, |client| async move { Ok(client.batch_execute("INSERT INTO fixed VALUES (2)").await?) });
+    assert!(matches!(write.await, Err(Error::Setup(why)) if why.contains("out of touch")));
+    assert_eq!(world.sql("a", "SELECT count(*) FROM fixed WHERE tenant_id = 2").await, ["0"]);
+}
+
 #[tokio::test]
 async fn a_router_takes_both_keys_while_they_change() {
     let world = World::together(&["a", "b"]).await;

@@ -1,6 +1,6 @@
 //! The commands as scripts use them: phases, exit codes and JSON.
 
-use crate::support::{World, finish, signal};
+use crate::support::{World, finish, signal, until};
 use serde_json::json;
 
 const SCHEMA: &str = "CREATE SCHEMA billing; CREATE TYPE billing.mood AS ENUM ('lo', 'hi');
@@ -189,4 +189,17 @@ async fn a_view_can_filter_by_owner_from_before_the_move() {
         world.ok(end).await;
         assert_eq!(world.sql("a", "SELECT min(t) FROM tenants WHERE reshard.owns(t)").await, ["1"]);
     }
+}
+
+#[tokio::test]
+async fn a_terminal_that_closes_stops_the_driver_cleanly() {
+    let world = World::together(&["a", "b"]).await;
+    world.sql("a", "CREATE TABLE ev (id int PRIMARY KEY)").await;
+    world.plan("test", "from.shards = ['a']\nto.shards = ['b']");
+    let terminal = std::fs::File::open("/dev/ptmx").unwrap();
+    let driver = world.command("run").stdin(terminal).spawn().unwrap();
+    until("it is verified", async || world.run("status").await.json["phase"] == "verified").await;
+    world.ok("verify").await;
+    signal(&driver, nix::sys::signal::SIGHUP);
+    finish(driver).await.exits(0);
 }

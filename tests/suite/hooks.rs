@@ -137,6 +137,24 @@ async fn a_tenant_directory_is_kept_current() {
     assert_eq!(world.sql("s1", "SELECT count(*) FROM notes WHERE tenant_id = 42").await, [written.get().to_string()]);
 }
 
+#[tokio::test]
+async fn the_directory_hook_takes_a_tenant_back_to_a_side_that_pins_nothing() {
+    let mut world = World::together(&["a", "b"]).await;
+    let directory = "CREATE TABLE tenant_shards (tenant_id bigint PRIMARY KEY, shard text NOT NULL)";
+    world.sql("a", &format!("CREATE TABLE ev AS SELECT 42 AS t; {directory}")).await;
+    example(&world, "move-a-tenant.toml", "directory.sh");
+    world.plan(
+        "test",
+        "scatter_queries = 'filtered'\ntables = { ev = 't', tenant_shards = { ignore = true } }\n\
+         from.shards = ['a']\nto = { shards = ['a'], pins.b = [42] }\nhooks.switch = './directory.sh'",
+    );
+    world.variables = [("DIRECTORY_URL", world.shards["a"].clone())].into();
+    for (command, owner) in [("run --until writes-switched", "42|b"), ("rollback", "42|a")] {
+        world.ok(command).await;
+        assert_eq!(world.sql("a", "TABLE tenant_shards").await, [owner]);
+    }
+}
+
 /// Each hook notes its name, side and epoch, and then runs the file of its name, if there is one.
 const NOTING: &str = r#"from.shards = ['a']
 to.shards = ['b']

@@ -84,3 +84,21 @@ async fn no_function_outlives_its_move_to_give_old_answers() {
     let router = reshard::Router::connect(&world.shards["a"]).await.unwrap();
     assert!(router.shard(reshard::router::Keys { from: 1.into(), to: 9.into() }).is_err());
 }
+
+#[tokio::test]
+async fn null_keys_stay_where_a_directory_put_them() {
+    let world = World::together(&["a", "b"]).await;
+    world.sql("a", "CREATE TABLE ev (t int); INSERT INTO ev VALUES (1), (2), (NULL)").await;
+    let plan = |name, from, to| {
+        world
+            .plan(name, &format!("scatter_queries = 'filtered'\ntables.ev = 't'\nfrom = {{ {from} }}\nto = {{ {to} }}"))
+    };
+    plan("one", "pins.a = [1], null_key = 'a'", "pins.b = [1], null_key = 'b'");
+    world.ok("run --until completed").await;
+    plan("two", "pins.a = [2]", "pins.b = [2]");
+    world.run("check").await.exits(3).says(&["its null_key is b"]);
+    plan("two", "pins.a = [2], null_key = 'b'", "pins.b = [2], null_key = 'b'");
+    world.ok("run --until completed").await;
+    assert!(world.error("a", "INSERT INTO ev VALUES (NULL)").await.starts_with("RS001"));
+    assert_eq!(world.sql("b", "TABLE ev ORDER BY t").await, ["1", "2", "NULL"]);
+}
