@@ -93,6 +93,14 @@ impl Route {
 }
 
 impl Layout {
+    /// Adds the tables and sequences that only `other` has.
+    pub fn absorb(&mut self, other: Layout) {
+        let names = self.tables.iter().map(|table| &table.name).chain(self.sequences.iter().map(|it| &it.name));
+        let names: BTreeSet<_> = names.cloned().collect();
+        self.tables.extend(other.tables.into_iter().filter(|table| !names.contains(&table.name)));
+        self.sequences.extend(other.sequences.into_iter().filter(|sequence| !names.contains(&sequence.name)));
+    }
+
     /// The types of the shard keys under a placement. With no sharded table, all that it takes.
     pub fn key_types(&self, topology: &Topology, side: Side) -> Vec<KeyType> {
         let keyed = self.tables.iter().filter(|table| !table.routing().is_empty());

@@ -27,7 +27,9 @@ pub async fn abort(fleet: &Fleet) -> Result<Answer> {
         )));
     }
 
-    let mv = Move::claim(fleet, &tenancy.move_id, tenancy.term + 1, layout, Claim::Reachable).await?;
+    let mut mv = Move::claim(fleet, &tenancy.move_id, tenancy.term + 1, layout, Claim::Reachable).await?;
+    takeover::write_off_emptied(&mut mv).await?;
+    takeover::widen_layout(&mut mv).await?;
     // Under the new term no gate can close, so no switch can be decided from here on.
     let gates = gate::evidence(&mv).await?.gates;
     let newest = gates.iter().max_by_key(|gate| gate.epoch);

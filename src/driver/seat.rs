@@ -192,7 +192,7 @@ impl<'a> Seat<'a> {
             Wish::Abort { force: false } => Purpose::Abort,
             _ => Purpose::Drive,
         };
-        if self.shift.is_none() || purpose.does_without_shards() {
+        if self.shift.as_ref().is_none_or(|shift| shift.purpose != purpose) || purpose.does_without_shards() {
             self.shift = None;
             let started = self.stop.run_until_cancelled(Shift::start(self.fleet, self.store, purpose)).await;
             self.shift = Some(started.ok_or_else(interrupted)??);

@@ -29,6 +29,7 @@ pub struct Shift<'a> {
     mv: Arc<Move>,
     streams: Streams,
     pub state: State,
+    pub purpose: Purpose,
     /// Its layout or its streams are out of date, or it lacks a shard.
     pub spent: bool,
 }
@@ -62,7 +63,7 @@ impl<'a> Shift<'a> {
     pub async fn start(fleet: &Fleet, store: &'a Store, purpose: Purpose) -> Result<Self> {
         let (mv, state) = takeover::take_over(fleet, store, purpose).await?;
         let mv = Arc::new(mv);
-        Ok(Self { store, streams: Streams::new(mv.clone()), mv, state, spent: purpose.does_without_shards() })
+        Ok(Self { store, streams: Streams::new(mv.clone()), mv, state, purpose, spent: purpose.does_without_shards() })
     }
 
     /// After a failure in a pause, when neither the record nor every shard may be in reach. The gates

@@ -18,6 +18,7 @@ pub struct Tenancy {
     pub term: i64,
     /// False once the move has let go of the shard.
     pub active: bool,
+    pub aborting: bool,
     /// `complete` has kept rows here that the shard does not own.
     pub leftovers: bool,
     /// By key, the other shard that a directory has put it on.

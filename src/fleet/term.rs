@@ -13,6 +13,7 @@ use crate::placement::ShardId;
 use futures_util::future::join_all;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
+use tokio_postgres::error::SqlState;
 
 /// The first key of every advisory lock on a shard: "rshd".
 pub const LOCK_CLASS: i32 = 0x7273_6864;
@@ -70,8 +71,11 @@ impl Move {
                 let held = session.in_time(raise_term(&session, id, term, &fleet, shard, claim, &stored)).await?;
                 Ok::<_, Error>((held.then_some(shard), Some(session)))
             };
+            let is_gone = |error: &Error| {
+                error.cause == Cause::Connection && !error.is_deposed() || error.is(&SqlState::INVALID_CATALOG_NAME)
+            };
             match claiming.await {
-                Err(error) if claim == Claim::Reachable && error.cause == Cause::Connection && !error.is_deposed() => {
+                Err(error) if claim == Claim::Reachable && is_gone(&error) => {
                     tracing::warn!("{error}; going on without it");
                     Ok((None, None))
                 }
@@ -102,6 +106,11 @@ impl Move {
             sql::literal(&serde_json::to_string(layout)?)
         );
         each(&self.held, |&shard| self.run(shard, &store)).await.map(drop)
+    }
+
+    /// It is behind the record's for a moment after a change, and ahead if the record has gone back in time.
+    pub async fn stored_layout(&self, shard: ShardId) -> Result<Layout> {
+        self.session(shard).json("SELECT layout FROM reshard.shard").await
     }
 
     pub fn publication(&self) -> String {

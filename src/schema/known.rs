@@ -1,7 +1,7 @@
 //! Noticing what changes a shard's tables without the stream's knowing. Each shard records its tables
 //! as the move last took note of them, and which of them have been verified since.
 
-use crate::catalog::{Layout, Table};
+use crate::catalog::Table;
 use crate::error::Result;
 use crate::fleet::{Move, each};
 use crate::pg::sql;
@@ -90,8 +90,7 @@ impl Facts {
 
     /// The tables that are not, under any name, among those of the layout. They hold no copies.
     pub async fn newcomers(&self, mv: &Move) -> Result<BTreeSet<String>> {
-        // Either layout can be the later one: the control database's is saved first, and can be restored from a backup.
-        let stored: Layout = mv.session(self.shard).json("SELECT layout FROM reshard.shard").await?;
+        let stored = mv.stored_layout(self.shard).await?;
         let moving = Table::literals(mv.layout.tables.iter().chain(&stored.tables).map(AsRef::as_ref));
         let query = format!(
             "SELECT tbl FROM {} WHERE relid NOT IN (SELECT relid FROM reshard.known WHERE tbl IN ({moving}))",

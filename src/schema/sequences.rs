@@ -47,8 +47,10 @@ pub fn stride(serving: &[Option<(i128, i64)>], others: bool) -> Option<Stride> {
             .map(|residue| residue.unwrap_or_else(&mut fresh).map(|r| r as i64))
             .collect::<Option<_>>()?;
         let mut apart = BTreeSet::new();
-        let reversible =
-            classes.iter().flatten().all(|&(next, step)| step == common && apart.insert(next.rem_euclid(step)));
+        // Under a directory, a new shard may go on serving other keys after an abort.
+        let reversible = classes
+            .iter()
+            .all(|class| class.map_or(!others, |(next, step)| step == common && apart.insert(next.rem_euclid(step))));
         Some(Stride { increment: (length * i128::from(way)).try_into().ok()?, residues, reversible })
     })
 }

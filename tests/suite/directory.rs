@@ -72,6 +72,9 @@ async fn an_empty_shard_gets_the_schema_and_an_abort_keeps_what_it_took_for_othe
         world.sql("c", "UPDATE notes SET version = 1 WHERE tenant_id = 7777").await;
     }
     assert_eq!(world.sql("c", "SELECT tenant_id FROM notes").await, ["7777"]);
+    let draw = "SELECT nextval('notes_id_seq') FROM generate_series(1, 1000)";
+    let ids = [world.sql("a", draw).await, world.sql("c", draw).await].concat();
+    assert_eq!(std::collections::BTreeSet::from_iter(ids).len(), 2000);
 }
 
 #[tokio::test]

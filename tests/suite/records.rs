@@ -91,3 +91,87 @@ async fn a_decided_switch_that_an_abort_has_overruled_is_never_carried_out() {
         assert_eq!(world.sql("new", "SELECT to_regclass('ev')").await, ["NULL"]);
     }
 }
+
+#[tokio::test]
+async fn an_abort_removes_the_copies_of_a_table_that_it_has_forgotten() {
+    let mut world = World::with_own_server("control", &["a", "b", "control"]).await;
+    let create = async |world: &World, table| {
+        for (shard, key) in [("a", 1), ("b", 9)] {
+            let create = format!("CREATE TABLE {table} (t int PRIMARY KEY); INSERT INTO {table} VALUES ({key})");
+            world.sql(shard, &create).await;
+        }
+    };
+    create(&world, "early").await;
+    world.variables = vec![("CONTROL", world.shards["control"].clone())];
+    world.plan(
+        "test",
+        "control = '${CONTROL}'\nscatter_queries = 'filtered'\ntables.'*' = 't'\n\
+         from = { scheme = 'range', splits = [5], shards = ['a', 'b'] }\n\
+         to = { scheme = 'range', splits = [1], shards = ['a', 'b'] }",
+    );
+    world.ok("run --until verified").await;
+    let standby = Standby::of(&world.servers[0]);
+    standby.stop();
+    create(&world, "late").await;
+    world.ok("run --until verified").await;
+    assert_eq!(world.sql("b", "TABLE late ORDER BY t").await, ["1", "9"]);
+    fail_over(&mut world, standby);
+    world.ok("abort --yes").await;
+    assert_eq!(world.sql("b", "TABLE early; TABLE late").await, ["9", "9"]);
+}
+
+#[tokio::test]
+async fn a_source_that_has_lost_its_rows_counts_as_dead() {
+    for switched in [false, true] {
+        let world = world("CREATE TABLE ev (id int PRIMARY KEY); INSERT INTO ev VALUES (1)").await;
+        world.ok(if switched { "run --until writes-switched" } else { "run --until verified" }).await;
+        world.until("old", "SELECT NOT bool_or(active) FROM pg_replication_slots").await;
+        for statement in ["DROP DATABASE {} WITH (FORCE)", "CREATE DATABASE {}"] {
+            world.sql("new", &statement.replace("{}", &world.database("old"))).await;
+            let refusal = if switched { "`[to]` owns writes" } else { "the copies may be all that is left" };
+            world.run("abort --yes --force").await.exits(3).says(&[refusal]);
+        }
+        if switched {
+            assert_eq!(world.ok("complete --yes --force").await["phase"], "completed");
+        } else {
+            world.servers[0].control(&["stop", "-m", "immediate"]).unwrap();
+            world.run("abort --yes --force").await.exits(3).says(&["the copies may be all that is left"]);
+        }
+        assert_eq!(world.sql("new", "TABLE ev").await, ["1"]);
+    }
+}
+
+#[tokio::test]
+async fn it_cannot_take_a_completed_move_for_an_aborted_one() {
+    let mut world = world("CREATE TABLE ev (id int PRIMARY KEY); INSERT INTO ev VALUES (1)").await;
+    world.ok("run --until verified").await;
+    let standby = Standby::of(&world.servers[0]);
+    standby.stop();
+    world.ok("run --until completed").await;
+    fail_over(&mut world, standby);
+    world.run("abort --yes --force").await.exits(3).says(&["`[to]` owns writes"]);
+    assert_eq!(world.ok("complete --yes --force").await["phase"], "completed");
+    assert_eq!(world.sql("new", "INSERT INTO ev VALUES (2); TABLE ev").await, ["1", "2"]);
+    assert!(world.error("old", "INSERT INTO ev VALUES (3)").await.starts_with("RS001 MOVED new"));
+}
+
+/// The source is restored from a backup that is older than the move, while a rollback has the gates closed.
+#[tokio::test]
+async fn an_abort_is_not_inferred_while_the_new_shards_hold_the_only_writes() {
+    if !can_step() {
+        return;
+    }
+    let schema = "CREATE TABLE ev (id int PRIMARY KEY); INSERT INTO ev VALUES (1)";
+    let world = world(schema).await;
+    world.ok("run --until writes-switched").await;
+    world.sql("new", "INSERT INTO ev VALUES (2)").await;
+    let mut rollback = Stepped::spawn(&world, "rollback", &BTreeSet::new()).await;
+    rollback.run_to("after Fence").await;
+    rollback.kill().await;
+    world.sql("old", &format!("DROP SCHEMA reshard CASCADE; DROP TABLE ev; {schema}")).await;
+    world.run("abort --yes --force").await.exits(5).says(&["on shard new `[to]` still owns writes"]);
+    assert_eq!(world.sql("new", "TABLE ev").await, ["1", "2"]);
+    // The way that the message gives for an abort that did happen.
+    world.sql("new", "UPDATE reshard.shard SET aborting = true").await;
+    assert_eq!(world.ok("abort --yes --force").await["phase"], "aborted");
+}
