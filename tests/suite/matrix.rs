@@ -25,6 +25,8 @@ struct Trial {
     /// The failpoints that need no more faults for now.
     passed: BTreeSet<String>,
     met: BTreeSet<String>,
+    /// The test has dropped a slot, and its successor is ahead of the flows until they are started on it.
+    reslotting: bool,
 }
 
 pub fn can_step() -> bool {
@@ -35,19 +37,20 @@ pub fn can_step() -> bool {
     can
 }
 
-/// No fault here loses a slot, so a stream that has to be mended has lost a change by the tool's own fault.
-fn assert_no_mending(ran: &Ran) {
-    assert!(!ran.stderr.contains("a target never got") && !ran.stderr.contains("lacks a row"), "{}", ran.stderr);
-}
-
 impl Trial {
+    /// No fault here loses a slot, so a stream that has to be mended has lost a change by the tool's own fault.
+    fn assert_no_mending(&self, ran: &Ran) {
+        let gap = ran.stderr.contains("a target never got") && !self.reslotting;
+        assert!(!gap && !ran.stderr.contains("lacks a row"), "{}", ran.stderr);
+    }
+
     async fn new(fault: Fault) -> Self {
         let mut world = match fault {
             Fault::Crash(shard) => World::with_own_server(shard, &["a", "b", "c", "control"]).await,
             _ => World::together(&["a", "b", "c", "control"]).await,
         };
         world.variables.push(("CONTROL", world.shards["control"].clone()));
-        Self { world, fault, passed: BTreeSet::new(), met: BTreeSet::new() }
+        Self { world, fault, passed: BTreeSet::new(), met: BTreeSet::new(), reslotting: false }
     }
 
     async fn get_through(&mut self, command: &str) {
@@ -57,7 +60,7 @@ impl Trial {
         loop {
             let Some(name) = at else {
                 let ran = finish(driver.child).await;
-                assert_no_mending(&ran);
+                self.assert_no_mending(&ran);
                 if ran.code == Some(0) {
                     return;
                 }
@@ -73,7 +76,7 @@ impl Trial {
             self.met.insert(name);
             match self.fault {
                 Fault::Kill => {
-                    assert_no_mending(&driver.kill().await);
+                    self.assert_no_mending(&driver.kill().await);
                     driver = Stepped::spawn(world, command, &self.passed).await;
                     at = driver.next().await;
                 }
@@ -104,6 +107,7 @@ impl Trial {
         for command in ["run --until verified", "lose", "switch writes", "rollback", "switch writes", "complete --yes"]
         {
             bank.wait_for(10).await;
+            self.reslotting = command == "lose";
             match command {
                 "lose" => {
                     self.world.drop_slots("a").await;

@@ -203,7 +203,7 @@ async fn every_scheme_grows_shrinks_and_evens_out() {
     assert_eq!(inferred["from"], json!({ "scheme": "jump", "hash": "murmur3", "shards": ["s0", "s1", "s2"] }));
     world.advise("plan @s1 @s0 @s2 --key t --add s3").await.exits(3).says(&["Write a plan whose `[to]`"]);
 
-    let directory = "scatter_queries = 'filtered'\ntables.'*' = 't'\nfrom.pins.old = [999]
+    let directory = "scatter_queries = 'filtered'\ntables.'*' = 't'\nfrom.pins.s1 = [999]
         to = { scheme = 'directory', shards = ['s0', 's1', 's2'], pins.s0 = [999] }";
     world.plan("last", directory);
     let key: i64 = world.sql("s1", "SELECT min(t) FROM notes").await[0].parse().unwrap();
