@@ -36,13 +36,11 @@ pub async fn abort(fleet: &Fleet) -> Result<Answer> {
     if newest.is_some_and(|gate| gate.writes == Side::To) {
         return Err(Error::refused("`[to]` owns writes, so an abort would lose them; bring the dead shard back"));
     }
-    if let Some(&shard) = mv.dead.iter().find(|shard| topology.sources(Side::From).contains(shard)) {
-        return Err(takeover::indispensable(&mv, shard));
-    }
     // Past any epoch that the record may have, too.
     let earlier = mv.layout.legacy.iter().map(|legacy| legacy.epoch).max();
     let state =
         State { stage: Stage::Aborted, ..State::new(newest.map(|gate| gate.epoch).or(earlier).unwrap_or(0) + 2) };
+    takeover::can_spare_the_dead(&mv, takeover::Purpose::ForcedAbort, &state)?;
     if gates.iter().any(|gate| gate.mode == Mode::Closed) {
         tracing::warn!(
             "a switch was under way, and the dead shard may believe that it owns writes: keep the application away from it"

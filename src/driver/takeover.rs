@@ -52,9 +52,7 @@ pub async fn take_over(fleet: &Fleet, store: &Store, purpose: Purpose) -> Result
     if purpose != Purpose::Drive || state.stage > Stage::WritesSwitched {
         widen_layout(&mut mv).await?;
     }
-    if let Some(&shard) = mv.dead.iter().find(|&&shard| is_needed(&mv, shard, purpose, &state)) {
-        return Err(indispensable(&mv, shard));
-    }
+    can_spare_the_dead(&mv, purpose, &state)?;
     // What a gap means depends on who owns writes, which the gates have only now confirmed.
     if purpose == Purpose::Drive
         && state.streams()
@@ -126,18 +124,16 @@ async fn is_aborting(mv: &Move, state: &State, purpose: Purpose, marked: bool) -
     }
 }
 
-fn is_needed(mv: &Move, shard: ShardId, purpose: Purpose, state: &State) -> bool {
-    match (purpose, state.writes()) {
+pub fn can_spare_the_dead(mv: &Move, purpose: Purpose, state: &State) -> Result<()> {
+    let is_needed = |&shard: &ShardId| match (purpose, state.writes()) {
         (Purpose::ForcedAbort, Side::From) => mv.topology().sources(Side::From).contains(&shard),
         (Purpose::ForcedCompletion, _) => mv.topology().serves(Side::To, shard),
         // It could tell of an abort that has overruled the switch.
         (_, writes) => writes == Side::To && !state.published && mv.topology().serves(Side::From, shard),
-    }
-}
-
-pub fn indispensable(mv: &Move, shard: ShardId) -> Error {
-    Error::refused(format!(
+    };
+    let Some(shard) = mv.dead.iter().copied().find(is_needed) else { return Ok(()) };
+    Err(Error::refused(format!(
         "shard {} does not answer or has lost its rows, and the move cannot do without it: the copies may be all that is left of its rows",
         mv.name(shard)
-    ))
+    )))
 }

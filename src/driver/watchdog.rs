@@ -58,9 +58,8 @@ async fn follow_steering(fleet: &Fleet) -> Result<()> {
 async fn spare_disk(fleet: &Fleet, shard: ShardId) -> Result<()> {
     let Some(most) = fleet.plan.throttle.max_retained_wal else { return Ok(()) };
     let session = fleet.afresh().connect(shard, "retention", Access::Control).await?;
-    let ours = |tenancy: &Tenancy| tenancy.active && tenancy.move_name == fleet.plan.name;
     let move_id = &loop {
-        match session.in_time(Tenancy::read(&session)).await?.filter(ours) {
+        match session.in_time(Tenancy::read(&session)).await?.filter(|tenancy| tenancy.is_in(&fleet.plan.name)) {
             Some(tenancy) => break tenancy.move_id,
             None => tokio::time::sleep(RETENTION_POLL).await,
         }

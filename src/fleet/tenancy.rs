@@ -37,13 +37,17 @@ impl Fleet {
         let visit = async |shard| {
             let session = self.afresh().reader(shard, "check").await.ok()?;
             let tenancy = Tenancy::read(&session).await.ok()??;
-            (tenancy.active && tenancy.move_name == self.plan.name).then_some((session, tenancy))
+            tenancy.is_in(&self.plan.name).then_some((session, tenancy))
         };
         join_all(self.topology().all().map(visit)).await.into_iter().flatten().collect()
     }
 }
 
 impl Tenancy {
+    pub fn is_in(&self, move_name: &str) -> bool {
+        self.active && self.move_name == move_name
+    }
+
     pub async fn read(session: &Session) -> Result<Option<Self>> {
         if session.text("SELECT to_regclass('reshard.shard') IS NULL").await? == "t" {
             return Ok(None);

@@ -97,19 +97,14 @@ impl Router {
     pub async fn transaction<'a, T, F: Future<Output = Result<T, Error>>>(
         &self,
         keys: impl Into<Keys<'a>>,
-        mut work: impl FnMut(Arc<Client>) -> F,
+        work: impl FnMut(Arc<Client>) -> F,
     ) -> Result<T, Error> {
-        let (keys, mut tries) = (keys.into(), self.tries());
-        loop {
-            let view = self.atlas.view();
-            let shard = view.owner(view.writes, keys)?;
-            let confirm = format!("SELECT true FROM reshard.enter({})", view.arguments(keys)?);
-            let opened = self.open(&view, shard, self.begin, &confirm, tries.deadline).await;
-            match run(opened, &mut work).await {
-                Err(error) => tries.again(&view, &[shard], error).await?,
-                done => return done,
-            }
-        }
+        let keys = keys.into();
+        let aim = |view: &View, _| {
+            let shard = view.owner(view.writes, keys)?.to_owned();
+            Ok((shard, format!("SELECT true FROM reshard.enter({})", view.arguments(keys)?)))
+        };
+        self.on_one_shard(self.begin, aim, work).await
     }
 
     /// Like [`Self::transaction`], but read-only, under one snapshot, and on the shard that serves the
@@ -117,21 +112,16 @@ impl Router {
     pub async fn read<'a, T, F: Future<Output = Result<T, Error>>>(
         &self,
         keys: impl Into<Keys<'a>>,
-        mut work: impl FnMut(Arc<Client>) -> F,
+        work: impl FnMut(Arc<Client>) -> F,
     ) -> Result<T, Error> {
-        let (keys, mut tries) = (keys.into(), self.tries());
-        loop {
-            let view = self.atlas.view();
+        let keys = keys.into();
+        let aim = |view: &View, first_try| {
             // Whatever went wrong on a copy, the owner has the rows.
-            let shard = view.owner(if tries.count == 0 { view.reads() } else { view.writes }, keys)?;
-            let (name, key) = (sql::literal(shard), view.arguments(keys)?);
-            let confirm = format!("SELECT {name} IN (read_shard, write_shard) FROM reshard.route({key})");
-            let opened = self.open(&view, shard, BEGIN_READ, &confirm, tries.deadline).await;
-            match run(opened, &mut work).await {
-                Err(error) => tries.again(&view, &[shard], error).await?,
-                done => return done,
-            }
-        }
+            let shard = view.owner(if first_try { view.reads() } else { view.writes }, keys)?.to_owned();
+            let (name, key) = (sql::literal(&shard), view.arguments(keys)?);
+            Ok((shard, format!("SELECT {name} IN (read_shard, write_shard) FROM reshard.route({key})")))
+        };
+        self.on_one_shard(BEGIN_READ, aim, work).await
     }
 
     /// Runs a query on every shard in service, and gives all their rows.
@@ -166,6 +156,25 @@ impl Router {
             match gathered.await {
                 Ok(rows) => return Ok(rows.into_iter().flatten().collect()),
                 Err(error) => tries.again(&view, &shards, error).await?,
+            }
+        }
+    }
+
+    /// For each try, `aim` gives a shard and the query that confirms it there. It is told which try is the first.
+    async fn on_one_shard<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        begin: &str,
+        aim: impl Fn(&View, bool) -> Result<(String, String), Error>,
+        mut work: impl FnMut(Arc<Client>) -> F,
+    ) -> Result<T, Error> {
+        let mut tries = self.tries();
+        loop {
+            let view = self.atlas.view();
+            let (shard, confirm) = aim(&view, tries.count == 0)?;
+            let opened = self.open(&view, &shard, begin, &confirm, tries.deadline).await;
+            match run(opened, &mut work).await {
+                Err(error) => tries.again(&view, &[&shard], error).await?,
+                done => return done,
             }
         }
     }
