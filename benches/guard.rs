@@ -4,13 +4,13 @@ mod support;
 
 use reshard::catalog::{Layout, Legacy};
 use reshard::demo::server::{Server, connect};
-use reshard::error::{Error, Result};
+use reshard::error::Result;
 use reshard::fleet::{Fleet, shard_schema};
 use reshard::placement::{Key, ShardId};
 use reshard::plan::Plan;
 use reshard::schema::guard;
 use std::time::Instant;
-use support::{SHOP_SQL, median, output};
+use support::{SHOP_SQL, median, output, rate};
 use tokio::process::Command;
 
 const SCALE: u32 = 100_000;
@@ -22,6 +22,9 @@ const LARGE: u32 = 1_000_000;
 
 #[tokio::main]
 async fn main() -> Result<()> {
+    if !support::wanted("guard") {
+        return Ok(());
+    }
     let server = Server::start("shared_buffers = 512MB\nmax_wal_size = 8GB\nautovacuum = off").await?;
     let admin = connect(&server.url("postgres")).await?;
     println!("{}", admin.query_one_scalar::<String, _>("SELECT version()", &[]).await?);
@@ -91,9 +94,7 @@ async fn cost(server: &Server, placements: &str, first: u32) -> Result<f64> {
                 .args(["-n", "-M", "prepared", "-c", "4", "-t", "500", "-D", &format!("rows={SCALE}"), "-f"])
                 .arg(&script)
                 .arg(&url);
-            let report = String::from_utf8_lossy(&output(&mut pgbench).await?).into_owned();
-            let rate = report.split("tps = ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
-            rates[guarded] = rate.ok_or_else(|| Error::failed(report))?;
+            rates[guarded] = rate(&mut pgbench).await?;
         }
         ratios.push(rates[1] / rates[0]);
     }

@@ -1,5 +1,7 @@
 //! The time of one `Placement::owner`, under each scheme with its default hash.
 
+mod support;
+
 use reshard::placement::{Key, Side};
 use reshard::plan::Plan;
 use std::hint::black_box;
@@ -8,6 +10,9 @@ use std::time::Instant;
 const KEYS: usize = 100_000;
 
 fn main() {
+    if !support::wanted("lookup") {
+        return;
+    }
     let integers: Vec<_> = (0..KEYS).map(|_| Key::Integer(rand::random_range(0..1_000_000_000))).collect();
     let uuids: Vec<_> = (0..KEYS).map(|_| Key::Uuid(uuid::Uuid::from_u128(rand::random()))).collect();
     let pins: Vec<_> = integers.iter().filter_map(|key| key.text()).collect();

@@ -1,4 +1,5 @@
-//! What the benchmarks on servers share.
+//! What the benchmarks share.
+#![allow(dead_code)]
 
 use reshard::error::{Error, Result};
 use tokio::process::Command;
@@ -17,4 +18,17 @@ pub async fn output(command: &mut Command) -> Result<Vec<u8>> {
     } else {
         Err(Error::failed(String::from_utf8_lossy(&output.stderr)))
     }
+}
+
+/// Whether the command line names this part of the benchmark, or names none.
+pub fn wanted(part: &str) -> bool {
+    let mut named = std::env::args().skip(1).filter(|argument| argument.starts_with(char::is_alphabetic)).peekable();
+    named.peek().is_none() || named.any(|name| name == part)
+}
+
+/// The transactions a second of a run of `pgbench`.
+pub async fn rate(pgbench: &mut Command) -> Result<f64> {
+    let report = String::from_utf8_lossy(&output(pgbench).await?).into_owned();
+    let rate = report.split("tps = ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+    rate.ok_or_else(|| Error::failed(report))
 }

@@ -99,7 +99,7 @@ impl Tally {
     fn add(&mut self, row: &Row) -> Result<()> {
         match row.value(0)? {
             None => *self.nulls.get_or_insert_default() += row.load,
-            Some(text) => match self.values.get_mut(&*text) {
+            Some(text) => match self.values.get_mut(text) {
                 Some(load) => *load += row.load,
                 None => drop(self.values.insert(text.into(), row.load)),
             },

@@ -5,12 +5,9 @@ use super::Load;
 use super::shards::{Leaf, Shards};
 use crate::catalog::{Column, Relation};
 use crate::error::{Context, Error, Result};
-use crate::pg::copy::{Format, Reader};
 use crate::pg::sql;
 use crate::plan::TableName;
-use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use std::borrow::Cow;
 use std::hash::BuildHasher;
 
 const PAGE_BYTES: u64 = 8192;
@@ -24,34 +21,30 @@ pub struct Batch {
     pub shard: usize,
     /// The chance that each page had of being read.
     pub chance: f64,
-    rows: Vec<Bytes>,
+    rows: Vec<tokio_postgres::Row>,
 }
 
 pub struct Row<'a> {
     pub page: u32,
     /// Of all the rows that it stands for.
     pub load: Load,
-    values: &'a [u8],
+    values: &'a tokio_postgres::Row,
 }
 
 impl Batch {
     pub fn rows(&self) -> impl Iterator<Item = Result<Row<'_>>> {
         self.rows.iter().map(|row| {
-            let fields = Format::Binary.fields(row)?;
-            let number = |index| -> Result<u32> {
-                let value = Format::Binary.value(fields, index)?;
-                Ok(value.and_then(|bytes| bytes.first_chunk().copied()).map_or(0, u32::from_be_bytes))
-            };
-            let load = Load { rows: 1.0 / self.chance, bytes: f64::from(number(1)?) / self.chance };
-            Ok(Row { page: number(0)?, load, values: Format::Binary.split(fields, 2)?.1 })
+            let page = row.try_get::<_, &[u8]>(0)?.first_chunk().copied().map_or(0, u32::from_be_bytes);
+            let load = Load { rows: 1.0 / self.chance, bytes: f64::from(row.try_get::<_, i32>(1)?) / self.chance };
+            Ok(Row { page, load, values: row })
         })
     }
 }
 
 impl Row<'_> {
     /// The text of one of the expressions that were asked for.
-    pub fn value(&self, index: usize) -> Result<Option<Cow<'_, [u8]>>> {
-        Format::Binary.value(self.values, index)
+    pub fn value(&self, index: usize) -> Result<Option<&[u8]>> {
+        Ok(self.values.try_get::<_, Option<&str>>(2 + index)?.map(str::as_bytes))
     }
 }
 
@@ -106,15 +99,11 @@ impl Shards {
             format!("least({}, 2147483647)::int", sql::join(["0::bigint".to_owned()].into_iter().chain(sizes), " + "));
         let query = format!(
             "SELECT {} FROM ONLY {} TABLESAMPLE SYSTEM ({}) REPEATABLE ({seed})",
-            sql::list(["ctid", &size].into_iter().chain(values.iter().map(String::as_str))),
+            sql::list(["tidsend(ctid)", &size].into_iter().chain(values.iter().map(String::as_str))),
             sql::table(&leaf.name),
             100.0 * chance
         );
-        let mut reader = Reader::open(&self.all[leaf.shard].session, &query, Format::Binary).await?;
-        let mut rows = Vec::new();
-        while let Some(row) = reader.next().await? {
-            rows.push(row);
-        }
+        let rows = self.all[leaf.shard].session.query(&query, &[]).await?;
         Ok(Batch { shard: leaf.shard, chance, rows })
     }
 }

@@ -31,6 +31,7 @@ impl Locator {
     }
 
     /// For the fields of a COPY row. `None` if the row has no owner.
+    #[inline]
     pub fn of_row(&mut self, topology: &Topology, table: &Table, fields: &[u8]) -> Result<Option<Homes>> {
         let format = self.format;
         self.of(topology, table, |place| format.value(fields, place))

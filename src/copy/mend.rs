@@ -7,7 +7,7 @@ use crate::catalog::Table;
 use crate::error::{Context, Result};
 use crate::failpoint;
 use crate::fleet::{Move, each};
-use crate::pg::{Session, sql};
+use crate::pg::{Access, Session, sql};
 use crate::placement::{ShardId, Side};
 use crate::stream::Streams;
 use crate::stream::slots::Snapshot;
@@ -31,6 +31,7 @@ pub async fn purge(mv: &Move, streams: &Streams, side: Side, source: ShardId) ->
         for table in dirty.keyed {
             session.batch(&mv.work(&purge_statement(mv, side, source, target, table))).await?;
         }
+        mv.put_back(target, Access::Write, session);
         Ok(())
     };
     each(mv.topology().targets(side, source), on_target).await.map(drop)
@@ -58,16 +59,16 @@ fn purge_statement(mv: &Move, side: Side, source: ShardId, target: ShardId, tabl
 pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> Result<()> {
     let mut keys_before = u64::MAX;
     loop {
-        let mut targets = Vec::new();
-        for target in mv.topology().targets(side, source) {
+        let with_work = each(mv.topology().targets(side, source), async |target| {
             let dirty = Dirty::read(mv, source, target).await?;
-            targets.extend((dirty.keys > 0 || !dirty.mending.is_empty()).then_some(target));
-        }
+            Ok((dirty.keys > 0 || !dirty.mending.is_empty()).then_some(target))
+        });
+        let targets: Vec<_> = with_work.await?.into_iter().flatten().collect();
         if targets.is_empty() {
             return Ok(());
         }
         let shards = [source];
-        let (sessions, (hold, snapshots)) =
+        let (sessions, (hold, mut snapshots)) =
             tokio::try_join!(each(&targets, |&target| mv.writer(target, "mend")), streams.hold(&shards))?;
         let dirty = each(&targets, |&target| Dirty::read(mv, source, target)).await?;
         let keys: u64 = dirty.iter().map(|dirty| dirty.keys).sum();
@@ -80,12 +81,13 @@ pub async fn mend(mv: &Move, streams: &Streams, side: Side, source: ShardId) -> 
             .zip(dirty)
             .map(|((&target, session), dirty)| Flow { target, session, dirty })
             .collect();
-        round(mv, side, source, &snapshots[0], &flows, last)
+        round(mv, side, source, &mut snapshots[0], &flows, last)
             .await
             .context(format_args!("mending rows from shard {}", mv.name(source)))?;
         hold.release(
             &flows.into_iter().filter(|_| last).map(|flow| (flow.target, flow.dirty.mending)).collect::<Vec<_>>(),
         );
+        targets.into_iter().zip(sessions).for_each(|(target, session)| mv.put_back(target, Access::Write, session));
     }
 }
 
@@ -99,11 +101,10 @@ async fn round(
     mv: &Move,
     side: Side,
     source: ShardId,
-    snapshot: &Snapshot,
+    snapshot: &mut Snapshot,
     flows: &[Flow<'_>],
     last: bool,
 ) -> Result<()> {
-    let pump = |table| Pump { mv, side, source, from: &snapshot.session, table };
     // Every stale row goes before any fresh one comes, since a unique value may have passed between them.
     each(flows, async |flow| {
         let purges =
@@ -123,7 +124,7 @@ async fn round(
             session.batch(&format!("{rows}; DELETE FROM reshard.dirty WHERE {}", entries(mv, source, table))).await
         })
         .await?;
-        pump(table).run("true", None, &whole).await?;
+        Pump { mv, side, source, from: &mut snapshot.reader, table }.run("true", &whole).await?;
     }
 
     let mut allowance = if last { u64::MAX } else { ROUND_KEYS };
@@ -143,7 +144,8 @@ async fn round(
                 // Two spellings of one key, such as 1.0 and 1.00, may fall into different chunks.
                 let ours = in_flow(table, side, source, flow.target);
                 flow.session.batch(&format!("DELETE FROM ONLY {} t WHERE EXISTS (SELECT {keys} AND CASE WHEN d.key IS NOT NULL THEN {ours} END)", table.sql())).await?;
-                pump(table).run(&format!("EXISTS (SELECT {keys})"), None, &[(flow.target, flow.session)]).await?;
+                let pump = Pump { mv, side, source, from: &mut snapshot.reader, table };
+                pump.run(&format!("EXISTS (SELECT {keys})"), &[(flow.target, flow.session)]).await?;
                 (after, allowance) = (digest.clone(), allowance.saturating_sub(CHUNK_KEYS));
             }
         }
@@ -178,10 +180,13 @@ impl<'a> Dirty<'a> {
     async fn read(mv: &'a Move, source: ShardId, target: ShardId) -> Result<Self> {
         let query = "SELECT tbl, key = '[]', u.stage IS NULL, count(*) FROM reshard.dirty LEFT JOIN reshard.unsettled u USING (source, tbl)
                      WHERE source = $1 AND coalesce(u.stage, 'mending') = 'mending' GROUP BY 1, 2, 3";
-        let mending = Stages::read(mv, source, target).await?.at(TableStage::Mending);
+        let name = [mv.name(source)];
+        let (stages, rows) =
+            tokio::try_join!(Stages::read(mv, source, target), mv.session(target).query(query, &name))?;
+        let mending = stages.at(TableStage::Mending);
         let mut dirty = Self { mending, keyed: Vec::new(), whole: BTreeSet::new(), keys: 0, streaming: false };
         let tables: BTreeMap<_, _> = mv.layout.tables.iter().map(|table| (table.sql(), &**table)).collect();
-        for row in mv.session(target).query(query, &[&mv.name(source)]).await? {
+        for row in rows {
             let Some((name, &table)) = tables.get_key_value(row.get::<_, &str>(0)) else { continue };
             if row.get(1) {
                 dirty.whole.insert(name.clone());

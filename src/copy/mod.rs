@@ -16,6 +16,8 @@ pub mod leftovers;
 pub mod mend;
 mod pump;
 pub mod ranges;
+mod sieve;
+mod worker;
 
 use crate::catalog::{Route, Table};
 use crate::fleet::Move;

@@ -18,13 +18,13 @@ pub use uninstall::uninstall;
 
 use crate::error::{Cause, Error, Kind, Result};
 use crate::fleet::Fleet;
-use crate::state::{Answer, Record, Request, State, Store, Wish};
+use crate::state::{Answer, Bell, Record, Request, State, Store, Wish};
 use crate::{failpoint, preflight};
 use patience::Patience;
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
-const POLL: Duration = Duration::from_millis(25);
+const POLL: Duration = Duration::from_millis(100);
 const STANDBY_POLL: Duration = Duration::from_millis(500);
 
 pub struct Granted {
@@ -78,7 +78,7 @@ async fn attend(
     let (wish, mut posted, mut told) = (request.wish, None, false);
     loop {
         let seated = store.in_time(store.take_seat()).await?;
-        if let Some(id) = posted
+        if let Some((id, _)) = posted
             && let Some(answer) = store.in_time(store.collect(id, seated)).await?
         {
             return Ok(Granted { answer: answer?, drove: false });
@@ -93,7 +93,8 @@ async fn attend(
                 return Ok(Granted { answer, drove: true });
             }
             if record.is_some() && wish != Wish::Run {
-                posted = Some(store.post(request).await?);
+                let bell = Bell::new(&fleet.plan);
+                posted = Some((store.post(request).await?, bell));
             }
         }
         if !std::mem::replace(&mut told, true) {
@@ -102,7 +103,12 @@ async fn attend(
                 _ => tracing::info!("waiting for the running driver"),
             }
         }
-        let pause = tokio::time::sleep(if posted.is_some() { POLL } else { STANDBY_POLL });
+        let pause = async {
+            match &posted {
+                Some((_, bell)) => bell.wait(POLL).await,
+                None => tokio::time::sleep(STANDBY_POLL).await,
+            }
+        };
         stop.run_until_cancelled(pause).await.ok_or_else(interrupted)?;
     }
 }

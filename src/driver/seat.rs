@@ -8,16 +8,16 @@ use super::{begin, interrupted, steps};
 use crate::cutover::hooks;
 use crate::error::{Cause, Error, Kind, Result};
 use crate::fleet::Fleet;
-use crate::state::{Answer, Owed, Posted, Record, Request, Stage, Store, Upkeep, Wish};
+use crate::state::{Answer, Bell, Owed, Posted, Record, Request, Stage, Store, Upkeep, Wish};
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 const WISH_POLL: Duration = Duration::from_millis(100);
-const POLLS_A_HEARTBEAT: u64 = 10;
+const HEARTBEAT: Duration = Duration::from_secs(1);
 const MOST_FAILED_MENDS: u32 = 3;
 
 /// Grants the command's own request, and meanwhile those of other commands, which come first.
@@ -76,15 +76,16 @@ pub async fn drive(
 }
 
 async fn listen(fleet: &Fleet, store: &Store, posting: watch::Sender<Vec<Posted>>) -> Result<Infallible> {
-    let mut polls = 0;
+    let (bell, mut heartbeat_due) = (Bell::new(&fleet.plan), Instant::now() + WISH_POLL);
     loop {
-        tokio::time::sleep(WISH_POLL).await;
+        // Nothing rings when a command dies and its wish expires.
+        bell.wait(WISH_POLL).await;
         let wishes = store.in_time(store.wishes()).await?;
         posting.send_if_modified(|old| std::mem::replace(old, wishes) != *old);
-        if polls % POLLS_A_HEARTBEAT == 0 {
+        if Instant::now() >= heartbeat_due {
+            heartbeat_due = Instant::now() + HEARTBEAT;
             store.in_time(store.heartbeat(&fleet.progress.read())).await?;
         }
-        polls += 1;
     }
 }
 

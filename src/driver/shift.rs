@@ -271,6 +271,7 @@ impl<'a> Shift<'a> {
     /// stood at the last look, so that a change which has been tried is not tried again at once.
     pub async fn watch(&self, watched: &mut String, max_lag: Duration) -> Result<()> {
         self.mv.progress.begin("streaming");
+        self.mv.close_spares();
         let looking = async {
             let (began, mut pause) = (Instant::now(), WATCH_INTERVAL);
             loop {

@@ -7,7 +7,7 @@ use crate::copy::{leftovers, mend, ranges};
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::fleet::{Move, each};
-use crate::pg::sql;
+use crate::pg::{Access, sql};
 use crate::placement::{ShardId, Side};
 use crate::schema::dump::Part;
 use crate::schema::guard::{self, Duty};
@@ -26,7 +26,10 @@ pub const MENDING: &str = "mending";
 pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
     // The schema is read before anything on the sources is altered.
-    create::plan(mv).await?;
+    let readers = topology.all().map(|shard| (shard, Access::Read));
+    let writers =
+        topology.receivers(Side::From).into_iter().flat_map(|shard| [(shard, Access::Write); 1 + ranges::WORKERS]);
+    tokio::try_join!(create::plan(mv), mv.open_spares(readers.chain(writers)))?;
     failpoint::reach("prepare: schema stored");
     // Every shard can say where a key belongs before any refuses one, or a view asks.
     announce(mv, state).await?;

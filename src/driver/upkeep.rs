@@ -43,6 +43,7 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
     })
     .await?;
     let layout = survey.agreed_layout().await?;
+    let catalogs = survey.into_catalogs();
     each(newcomers, |(shard, new)| nothing_to_lose(mv, side, shard, new)).await?;
 
     let lost: BTreeSet<_> = each(&facts, |facts| facts.lost(mv)).await?.into_iter().flatten().collect();
@@ -62,14 +63,14 @@ pub async fn adapt(mv: &Move, streams: &Streams, store: &Store, state: &State) -
         store.save_layout(&layout).await?;
     }
     mv.store_layout(&layout).await?;
-    each(&facts, |facts| facts.record(mv, true)).await?;
+    let (_, stages) = tokio::try_join!(each(&facts, |facts| facts.record(mv, true)), Stages::of_all_flows(mv, side))?;
 
     // While the first copy runs, it takes up all but the stale tables by itself.
     let has_work =
         |stages: &Stages| if state.stage == Stage::Copying { stages.any_stale() } else { !stages.is_empty() };
-    let unsettled = layout != mv.layout || Stages::of_all_flows(mv, side).await?.iter().any(has_work);
+    let unsettled = layout != mv.layout || stages.iter().any(has_work);
     if !unsettled {
-        each(equipped(mv, state), |shard| steps::equip(mv, shard, catalogs[shard.0])).await?;
+        each(equipped(mv, state), |shard| steps::equip(mv, shard, &catalogs[shard.0])).await?;
     }
     Ok(unsettled)
 }

@@ -1,8 +1,10 @@
 //! The shards of a move, as every job reaches them.
 
+mod alter;
 mod blockers;
 pub mod health;
 mod progress;
+mod spares;
 mod tenancy;
 mod term;
 mod throttle;
@@ -14,11 +16,13 @@ pub use throttle::{Hold, Meter, Throttle};
 
 use crate::catalog::Catalog;
 use crate::error::{Context, Error, Result};
+use crate::pg::copy::Reader;
 use crate::pg::replication::Replication;
 use crate::pg::{Access, Endpoint, Login, Session};
 use crate::placement::{ShardId, Topology};
 use crate::plan::{Address, Plan};
 use futures_util::future::try_join_all;
+use spares::Spares;
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
@@ -28,6 +32,7 @@ pub struct Fleet {
     pub progress: Progress,
     endpoints: Arc<[Endpoint]>,
     instances: Arc<[OnceLock<String>]>,
+    spares: Arc<Spares>,
     pub throttle: Arc<Throttle>,
     /// When the plan was read.
     pub began: jiff::Timestamp,
@@ -47,6 +52,7 @@ impl Fleet {
             endpoints: plan.addresses.iter().map(endpoint).collect::<Result<_>>()?,
             instances: plan.addresses.iter().map(|_| OnceLock::new()).collect(),
             throttle: Arc::new(Throttle::new(plan.throttle.rates, plan.addresses.len(), progress.clone())),
+            spares: Arc::default(),
             began: jiff::Timestamp::now(),
             plan: Arc::new(plan),
             progress,
@@ -77,10 +83,25 @@ impl Fleet {
     }
 
     pub async fn catalog(&self, shard: ShardId) -> Result<Catalog> {
-        Catalog::read(&self.reader(shard, "catalog").await?).await
+        let session = self.reader(shard, "catalog").await?;
+        let catalog = Catalog::read(&session).await?;
+        self.put_back(shard, Access::Read, session);
+        Ok(catalog)
+    }
+
+    /// A connection for reading many rows.
+    pub async fn scanner(&self, shard: ShardId, job: &str, access: Access) -> Result<Reader> {
+        Ok(Reader::new(self.log_in(shard, job, access).await?, self.place(shard)))
     }
 
     pub async fn connect(&self, shard: ShardId, job: &str, access: Access) -> Result<Session> {
+        match self.take_spare(shard, job, access) {
+            Some(session) => Ok(session),
+            None => self.new_session(shard, job, access).await,
+        }
+    }
+
+    async fn new_session(&self, shard: ShardId, job: &str, access: Access) -> Result<Session> {
         Session::new(self.log_in(shard, job, access).await?, self.place(shard)).await
     }
 
@@ -110,7 +131,11 @@ impl Fleet {
 
     /// The same shards, on whichever servers they are now.
     pub fn afresh(&self) -> Self {
-        Self { instances: self.topology().all().map(|_| OnceLock::new()).collect(), ..self.clone() }
+        Self {
+            instances: self.topology().all().map(|_| OnceLock::new()).collect(),
+            spares: Arc::default(),
+            ..self.clone()
+        }
     }
 
     /// The same shards, of which a directory's may have turned out to be new.

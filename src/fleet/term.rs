@@ -12,7 +12,6 @@ use crate::pg::{Access, Session, sql};
 use crate::placement::ShardId;
 use futures_util::future::join_all;
 use std::ops::Deref;
-use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
 /// The first key of every advisory lock on a shard: "rshd".
@@ -23,9 +22,6 @@ const TERM_LOCK: i32 = 2;
 
 /// The version of `shard.sql`.
 const FORMAT: i32 = 1;
-/// The longest that the application's queries queue behind a lock request of ours.
-const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
@@ -159,27 +155,6 @@ impl Move {
             .into_iter()
             .min_by_key(|answer| answer.as_ref().map_or_else(|error| if error.is_deposed() { 0 } else { 2 }, |()| 1))
             .unwrap_or(Ok(()))
-    }
-
-    /// Runs statements that lock a relation against the application, waiting only briefly each time.
-    pub async fn alter(&self, shard: ShardId, relation: &str, statements: &str) -> Result<()> {
-        let statements = format!("SET LOCAL lock_timeout = {}; {statements}", LOCK_TIMEOUT.as_millis());
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        let mut attempt = self.run(shard, &statements).await;
-        while attempt.as_ref().is_err_and(Error::is_contention) {
-            let holders = self.table_holders(shard, relation).await;
-            let message = format!("shard {}: {relation} is in use by {holders}", self.name(shard));
-            if Instant::now() > deadline {
-                return Err(Error::failed(format!("{message}; end that, and run the command again")));
-            }
-            tracing::warn!("{message}; trying again");
-            tokio::time::sleep(LOCK_TIMEOUT * 4).await;
-            // Autovacuum yields only to a longer wait, and this lock can wait without holding up queries.
-            let evict = sql::fill(include_str!("evict_autovacuum.sql"), &[("relation", &sql::literal(relation))]);
-            let evict = format!("SET LOCAL lock_timeout = '3s'; DO {}", sql::literal(&evict));
-            attempt = self.run(shard, &format!("{evict}; {statements}")).await;
-        }
-        attempt
     }
 }
 

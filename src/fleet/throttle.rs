@@ -114,6 +114,11 @@ impl Throttle {
         self.take(bytes, |buckets| &buckets.total).await
     }
 
+    /// Likewise, with no snapshot to let go of.
+    pub async fn read_at_leisure(&self, shard: ShardId, bytes: u64) {
+        while self.read(shard, bytes).await.is_err() {}
+    }
+
     /// Pays for writing to one.
     pub async fn write(&self, shard: ShardId, bytes: u64) -> Result<()> {
         self.take(bytes, |buckets| &buckets.writes[shard.0]).await
@@ -149,8 +154,7 @@ impl Throttle {
     /// Like [`Self::cut`], for work that pays for its pages beforehand.
     pub async fn next_range(&self, shard: ShardId, file: File, pages: &mut Range<u32>) -> Option<Range<u32>> {
         let range = self.cut(file, pages)?;
-        // It has no snapshot to let go of.
-        while self.read(shard, file.bytes_in(&range)).await.is_err() {}
+        self.read_at_leisure(shard, file.bytes_in(&range)).await;
         Some(range)
     }
 }

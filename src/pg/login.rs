@@ -35,7 +35,7 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 const POOLER: &str =
     "this is a connection pooler, which would share a session's settings and locks; give the server's own address";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
     /// Cannot write, and prints every name with its schema.
     Read,

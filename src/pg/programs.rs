@@ -22,7 +22,11 @@ pub fn candidates(program: &str) -> Vec<PathBuf> {
         Some(folder) => vec![folder.into()],
         None => env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(packaged()).collect(),
     };
-    folders.into_iter().map(|folder| folder.join(program)).filter(|path| path.is_file()).collect()
+    let mut found: Vec<_> =
+        folders.into_iter().map(|folder| folder.join(program)).filter(|path| path.is_file()).collect();
+    // Debian's wrapper takes longer to start than the program that it chooses takes to run.
+    found.sort_by_key(|path| path.canonicalize().is_ok_and(|path| path.ends_with("pg_wrapper")));
+    found
 }
 
 pub fn find(program: &str) -> Result<PathBuf> {

@@ -40,7 +40,7 @@ impl Replication {
             format == Format::Binary
         );
         let command = format!("START_REPLICATION SLOT {slot} LOGICAL {from} ({options})");
-        self.wire.send(|out| frontend::query(&command, out)).await.context(&self.place)?;
+        self.wire.ask(&command).await.context(&self.place)?;
         self.wire.copy_both().await.context(&self.place)
     }
 

@@ -2,12 +2,12 @@
 
 use super::handover::Carrier;
 use super::login::Login;
+use super::sql;
 use crate::error::{Context, Error, Result};
+use futures_util::FutureExt;
 use serde::de::DeserializeOwned;
-use tokio_postgres::types::{FromSqlOwned, ToSql};
+use tokio_postgres::types::{FromSqlOwned, ToSql, Type};
 use tokio_postgres::{Client, Row, SimpleQueryMessage};
-
-pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
 /// Dropping it rolls back whatever was open.
 pub struct Session {
@@ -43,6 +43,9 @@ impl Session {
 
     /// Like [`Self::batch`], and returns the first column of every row, as text.
     pub async fn texts(&self, sql: &str) -> Result<Vec<Option<String>>> {
+        if sql.is_empty() {
+            return Ok(Vec::new());
+        }
         let messages = self.client.simple_query(sql).await.context(&self.place)?;
         let first = |message| match message {
             SimpleQueryMessage::Row(row) => Some(row.get(0).map(str::to_owned)),
@@ -57,16 +60,19 @@ impl Session {
         last.ok_or_else(|| Error::failed(format!("{}: a query gave no value", self.place)))
     }
 
-    pub async fn execute(&self, sql: &str, params: Params<'_>) -> Result<u64> {
-        self.client.execute(sql, params).await.context(&self.place)
+    /// In one round trip. The parameters are text.
+    pub async fn query(&self, sql: &str, params: &[&str]) -> Result<Vec<Row>> {
+        let params: Vec<_> = params.iter().map(|param| (param as _, Type::TEXT)).collect();
+        self.client.query_typed(sql, &params).await.context(&self.place)
     }
 
-    pub async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
-        self.client.query(sql, params).await.context(&self.place)
-    }
-
-    pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: Params<'_>) -> Result<T> {
+    pub async fn value<T: FromSqlOwned>(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<T> {
         self.client.query_one_scalar(sql, params).await.context(&self.place)
+    }
+
+    /// Sets `application_name`, and waits for no answer.
+    pub fn rename(&self, application: &str) {
+        self.client.batch_execute(&format!("SET application_name = {}", sql::literal(application))).now_or_never();
     }
 
     /// Runs a query whose one value is JSON.

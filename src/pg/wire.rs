@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use bytes::{Buf, BytesMut};
 use fallible_iterator::FallibleIterator;
-use postgres_protocol::message::backend::{ErrorResponseBody, Header, Message};
+use postgres_protocol::message::backend::{DataRowBody, ErrorResponseBody, Header, Message};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -25,20 +25,19 @@ impl Wire {
 
     /// Runs a command, and returns the last row that it gave. After an error the connection is of no use.
     pub(super) async fn command(&mut self, command: &str) -> Result<Vec<String>> {
-        self.send(|out| frontend::query(command, out)).await?;
+        self.ask(command).await?;
         let mut row = Vec::new();
         loop {
             match self.receive().await? {
-                Message::DataRow(body) => {
-                    let text = |range: Option<_>| {
-                        Ok(String::from_utf8_lossy(&body.buffer()[range.unwrap_or(0..0)]).into_owned())
-                    };
-                    row = body.ranges().map(text).collect()?;
-                }
+                Message::DataRow(body) => row = texts_of(&body)?,
                 Message::ReadyForQuery(_) => return Ok(row),
                 _ => {}
             }
         }
+    }
+
+    pub(super) async fn ask(&mut self, command: &str) -> Result<()> {
+        self.send(|out| frontend::query(command, out)).await
     }
 
     pub(super) async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
@@ -85,16 +84,36 @@ impl Wire {
         }
     }
 
-    /// The next message that has been read in full, if any.
+    /// The next message of any interest that has been read in full.
     pub(super) fn buffered(&mut self) -> Result<Option<Message>> {
         loop {
-            match Message::parse(&mut self.input)? {
+            match self.one_buffered()? {
                 Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
-                Some(Message::ErrorResponse(body)) => return Err(server_error(&body)?),
                 message => return Ok(message),
             }
         }
     }
+
+    pub(super) fn one_buffered(&mut self) -> Result<Option<Message>> {
+        match Message::parse(&mut self.input)? {
+            Some(Message::ErrorResponse(body)) => Err(server_error(&body)?),
+            message => Ok(message),
+        }
+    }
+
+    pub(super) fn unread(&self) -> &[u8] {
+        &self.input
+    }
+
+    pub(super) fn consume(&mut self, bytes: usize) {
+        self.input.advance(bytes);
+    }
+}
+
+/// NULL is the empty text.
+pub(super) fn texts_of(row: &DataRowBody) -> Result<Vec<String>> {
+    let text = |range: Option<_>| Ok(String::from_utf8_lossy(&row.buffer()[range.unwrap_or(0..0)]).into_owned());
+    Ok(row.ranges().map(text).collect()?)
 }
 
 fn server_error(body: &ErrorResponseBody) -> Result<Error> {

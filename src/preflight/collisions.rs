@@ -4,8 +4,8 @@ use super::{Shard, Survey};
 use crate::catalog::{Layout, Route, Table, Unique};
 use crate::error::Result;
 use crate::fleet::each;
-use crate::pg::copy::{Format, Reader};
-use crate::pg::sql;
+use crate::pg::copy::Format;
+use crate::pg::{Access, sql};
 use crate::placement::{ShardId, Side};
 
 const FORMAT: Format = Format::Binary;
@@ -45,7 +45,8 @@ async fn merge(survey: &Survey<'_>, sources: &[&Shard], table: &Table, unique: &
         "SELECT convert_to(ROW({values})::text, 'UTF8'), {to_key} FROM ONLY {name} t WHERE num_nulls({values}) = 0 ORDER BY 1"
     );
     fleet.throttle.clear().await;
-    let mut readers = each(sources, |shard| Reader::open(&shard.session, &query, FORMAT)).await?;
+    let mut readers = each(sources, |shard| fleet.scanner(shard.id, "check", Access::Read)).await?;
+    each(&mut readers, |reader| reader.open(&query, FORMAT)).await?;
     let mut meters: Vec<_> = sources.iter().map(|shard| fleet.meter(shard.id)).collect();
     // The next value of each source, with the shard that its row goes to.
     let mut heads: Vec<Option<(Vec<u8>, Option<ShardId>)>> = vec![None; sources.len()];
@@ -54,10 +55,10 @@ async fn merge(survey: &Survey<'_>, sources: &[&Shard], table: &Table, unique: &
         for &index in &due {
             heads[index] = None;
             let Some(row) = readers[index].next().await? else { continue };
-            let fields = FORMAT.fields(&row)?;
+            let fields = FORMAT.fields(row)?;
             let owner = table.owner(fleet.topology(), Side::To, FORMAT.value(fields, 1)?.as_deref());
             heads[index] = Some((FORMAT.value(fields, 0)?.unwrap_or_default().into_owned(), owner));
-            if meters[index].count(&row) {
+            if meters[index].count(row) {
                 meters[index].pay().await?;
             }
         }

@@ -5,8 +5,8 @@ use super::{Shard, Survey, tables};
 use crate::catalog::{ForeignKey, Layout, RelationKind, Route, Table};
 use crate::error::{Error, Result};
 use crate::fleet::each;
-use crate::pg::copy::{Format, Reader};
-use crate::pg::sql;
+use crate::pg::copy::Format;
+use crate::pg::{Access, sql};
 use crate::placement::Side;
 use crate::plan::{TableName, TableRule};
 use std::collections::BTreeMap;
@@ -119,12 +119,13 @@ async fn rows_together(
     );
     let (fleet, topology, format, mut named) = (survey.fleet, survey.fleet.topology(), Format::Text, 0);
     fleet.throttle.clear().await;
-    let (mut reader, mut meter) = (Reader::open(&shard.session, &query, format).await?, fleet.meter(shard.id));
+    let (mut reader, mut meter) = (fleet.scanner(shard.id, "check", Access::Read).await?, fleet.meter(shard.id));
+    reader.open(&query, format).await?;
     while let Some(row) = reader.next().await? {
-        if meter.count(&row) {
+        if meter.count(row) {
             meter.pay().await?;
         }
-        let value = |index| format.value(format.fields(&row)?, index);
+        let value = |index| format.value(format.fields(row)?, index);
         let owner = |table: &Table, side, index| {
             Ok::<_, Error>(table.owner_from(topology, side, value(index)?.as_deref(), shard.id))
         };

@@ -19,7 +19,7 @@ pub use publications::cleanup_warnings;
 use crate::catalog::{Catalog, Layout, Table};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, each};
-use crate::pg::Session;
+use crate::pg::{Access, Session};
 use crate::placement::{KeyType, ShardId, Side};
 use crate::state::{Stage, State};
 use servers::Server;
@@ -83,8 +83,8 @@ pub async fn before_start(fleet: &Fleet, loaded_targets_allowed: bool) -> Result
     })?;
     survey.findings.verdict()?;
     let epoch = 1 + layout.legacy.iter().map(|legacy| legacy.epoch).max().unwrap_or(0);
-    let catalogs = survey.shards.into_iter().map(|shard| shard.catalog).collect();
-    Ok(Cleared { layout, epoch, warnings: survey.findings.warnings(), catalogs, loaded })
+    let warnings = survey.findings.warnings();
+    Ok(Cleared { layout, epoch, warnings, catalogs: survey.into_catalogs(), loaded })
 }
 
 /// A directory does not say which of its shards serve other keys. One that has no tables cannot.
@@ -161,6 +161,15 @@ impl<'a> Survey<'a> {
     /// By [`ShardId`].
     pub fn catalogs(&self) -> Vec<&Catalog> {
         self.shards.iter().map(|shard| &shard.catalog).collect()
+    }
+
+    /// By [`ShardId`]. Its connections are kept for the next survey.
+    pub fn into_catalogs(self) -> Vec<Catalog> {
+        let release = |shard: Shard| {
+            self.fleet.put_back(shard.id, Access::Read, shard.session);
+            shard.catalog
+        };
+        self.shards.into_iter().map(release).collect()
     }
 
     async fn layout(&self) -> Result<Layout> {

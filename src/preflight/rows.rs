@@ -4,9 +4,9 @@ use super::{Shard, Survey};
 use crate::catalog::{self, File, Layout, Route, Table};
 use crate::error::{Kind, Result};
 use crate::fleet::each;
-use crate::pg::copy::{Format, Reader};
-use crate::pg::sql;
-use crate::placement::{ShardId, Side};
+use crate::pg::copy::Format;
+use crate::pg::{Access, sql};
+use crate::placement::{KeyType, ShardId, Side};
 use crate::verify::Comparison;
 use std::collections::BTreeSet;
 
@@ -63,13 +63,19 @@ async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file:
         }
         _ => return Ok(()),
     };
+    // Keys are told apart before they are turned into text, which takes longer.
+    let keys = table.routing().iter().map(|column| match (KeyType::of(&column.base), sql::ident(&column.name)) {
+        (Some(KeyType::Integer | KeyType::Uuid | KeyType::Timestamp), name) => name,
+        (_, name) => format!("{name}::text COLLATE \"C\" AS {name}"),
+    });
+    let keys = if table.routing().is_empty() { "true".to_owned() } else { sql::list(keys) };
     // Values that are stored out of line are not read.
     let file = File { bytes: u64::from(file.pages) * u64::from(file.page_bytes), ..file };
     fleet.progress.update(|reading| reading.total += file.bytes);
     let mut left = 0..file.pages;
     while let Some(pages) = fleet.throttle.next_range(shard.id, file, &mut left).await {
         let query = format!(
-            "SELECT DISTINCT {from_key}, {to_key} IS NULL FROM ONLY {} t WHERE {} AND {suspects}",
+            "SELECT {from_key}, {to_key} IS NULL FROM (SELECT DISTINCT {keys} FROM ONLY {} t WHERE {} AND {suspects}) t",
             table.sql(),
             catalog::in_pages(&pages)
         );
@@ -113,10 +119,10 @@ async fn pass_checks(survey: &Survey<'_>, shard: &Shard, table: &Table) -> Resul
                 table.sql()
             );
             // The condition's functions may rely on the database's own search path.
-            let session = survey.fleet.connect(shard.id, "check", crate::pg::Access::Control).await?;
-            let mut reader = Reader::open(&session, &query, format).await?;
+            let mut reader = survey.fleet.scanner(shard.id, "check", Access::Control).await?;
+            reader.open(&query, format).await?;
             while let Some(row) = reader.next().await? {
-                let fields = format.fields(&row)?;
+                let fields = format.fields(row)?;
                 if table.is_reference()
                     || table.owner(topology, Side::To, format.value(fields, 0)?.as_deref()) == Some(target.id)
                 {

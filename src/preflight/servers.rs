@@ -146,15 +146,14 @@ fn settings(survey: &Survey, shard: &Shard) {
 /// Managed services grant these in their own ways, so they are tried and not looked up.
 async fn privileges(survey: &Survey<'_>, shard: &Shard) -> Result<()> {
     let role = sql::ident(&shard.server.role);
-    let (writing, replicating) = tokio::join!(
+    let (writing, replicating, reading) = tokio::join!(
         survey.fleet.connect(shard.id, "check", Access::Write),
-        survey.fleet.replication(shard.id, "check")
+        survey.fleet.replication(shard.id, "check"),
+        // An address that leads to several servers shows that only over several connections.
+        each(0..2, |_| survey.fleet.scanner(shard.id, "check", Access::Read))
     );
-    // An address that leads to several servers shows that only over several connections.
-    for _ in 0..2 {
-        if let Err(error) = survey.fleet.reader(shard.id, "check").await {
-            survey.findings.problem(error.message, "Give the primary's own address.");
-        }
+    if let Err(error) = reading {
+        survey.findings.problem(error.message, "Give the primary's own address.");
     }
     if let Err(error) = writing {
         let remedy = match shard.catalog.major {

@@ -6,29 +6,40 @@
 use super::dump::{self, Part, Statement};
 use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::{Move, each};
-use crate::pg::{Session, sql};
+use crate::pg::{Access, Session, sql};
 use crate::placement::{ShardId, Side};
 use crate::plan::TableName;
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 use tokio_postgres::error::SqlState;
 
 /// Few enough that the locks of one transaction fit any server.
 const TABLES_BATCH: usize = 100;
 
+/// Indexes that a shard builds at once.
+const LANES: usize = 2;
+
 /// The lock timeout is under the deadlock timeout, so that it is this session that yields to a stream.
-const SETTINGS: &str =
-    "SET check_function_bodies = off; SET maintenance_work_mem = '256MB'; SET lock_timeout = '500ms'";
+/// Parallel workers cost a small index more than they save.
+const SETTINGS: &str = "SET LOCAL check_function_bodies = off; SET LOCAL maintenance_work_mem = '256MB';
+    SET LOCAL min_parallel_table_scan_size = '128MB'; SET LOCAL lock_timeout = '500ms'";
+
+/// A statement with its position in `reshard.pending`.
+type Stored<'a> = (i32, &'a str);
 
 /// Stores, on each new shard that lacks a table, the statements for all that it lacks.
 pub async fn plan(mv: &Move) -> Result<()> {
-    let source = mv.session(mv.topology().leader(Side::From));
-    let wanted: Vec<(TableName, bool)> = source.json(include_str!("relation_names.sql")).await?;
+    let names = |shard| mv.session(shard).json::<Vec<(TableName, bool)>>(include_str!("relation_names.sql"));
+    let look = async |shard| {
+        let planned = mv.session(shard).text("SELECT EXISTS (TABLE reshard.pending) OR EXISTS (TABLE reshard.created)");
+        let (present, planned) = tokio::try_join!(names(shard), planned)?;
+        Ok((shard, present, planned == "t"))
+    };
+    let topology = mv.topology();
+    let (wanted, new) =
+        tokio::try_join!(names(topology.leader(Side::From)), each(topology.followers(Side::From), look))?;
     let mut by_present: BTreeMap<Vec<TableName>, Vec<ShardId>> = BTreeMap::new();
-    for shard in mv.topology().followers(Side::From) {
-        let session = mv.session(shard);
-        let present: Vec<(TableName, bool)> = session.json(include_str!("relation_names.sql")).await?;
-        let planned =
-            session.text("SELECT EXISTS (TABLE reshard.pending) OR EXISTS (TABLE reshard.created)").await? == "t";
+    for (shard, present, planned) in new {
         if !planned && wanted.iter().any(|table| table.1 && present.binary_search(table).is_err()) {
             by_present.entry(present.into_iter().map(|(name, _)| name).collect()).or_default().push(shard);
         }
@@ -47,10 +58,11 @@ pub async fn plan(mv: &Move) -> Result<()> {
 async fn read_dump(mv: &Move, present: &[TableName]) -> Result<Vec<Statement>> {
     let leader = mv.topology().leader(Side::From);
     let source = mv.session(leader);
-    let program =
-        dump::program(source.json("SELECT current_setting('server_version_num')::int / 10000").await?).await?;
-    let filled =
-        source.texts("SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews WHERE ispopulated").await?;
+    let (major, filled) = tokio::try_join!(
+        source.json("SELECT current_setting('server_version_num')::int / 10000"),
+        source.texts("SELECT format('%I.%I', schemaname, matviewname) FROM pg_matviews WHERE ispopulated")
+    )?;
+    let program = dump::program(major).await?;
     let filled: Vec<_> = filled.into_iter().flatten().collect();
     dump::read(&program, mv.endpoint(leader), present, &filled).await.context(source.place())
 }
@@ -91,25 +103,56 @@ pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
 
 async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     let query = "SELECT position, statement FROM reshard.pending WHERE part = $1 ORDER BY position";
-    let rows = mv.session(shard).query(query, &[&part.name()]).await?;
-    let statements: Vec<(i32, &str)> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let rows = mv.session(shard).query(query, &[part.name()]).await?;
+    let statements: Vec<Stored> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
     if statements.is_empty() {
         return Ok(());
     }
-    let session = mv.writer(shard, "schema").await?;
-    session.batch(&format!("{SETTINGS}; SET synchronous_commit = off")).await?;
+    let waves = if part == Part::Indexes { waves(&statements) } else { vec![vec![statements]] };
+    for wave in waves {
+        let (lanes, wave) = (wave.len().min(LANES), Mutex::new(wave.into_iter()));
+        let lane = async |_| {
+            let session = mv.writer(shard, "schema").await?;
+            let next = || wave.lock().expect("no panic under this lock").next();
+            while let Some(statements) = next() {
+                in_order(mv, &session, part, &statements).await?;
+            }
+            mv.put_back(shard, Access::Write, session);
+            Ok(())
+        };
+        each(0..lanes, lane).await?;
+    }
+    // This commit flushes those before it.
+    mv.run(shard, "").await
+}
+
+/// Sorts index statements into waves, of lists that can run side by side. Adding a constraint locks its table
+/// against all else, while plain indexes share theirs. Whatever does more than either comes last.
+fn waves<'a>(statements: &[Stored<'a>]) -> Vec<Vec<Vec<Stored<'a>>>> {
+    let (mut constraints, mut indexes, mut others) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
+    for &(position, text) in statements {
+        match text.split_once("\n    ADD CONSTRAINT ") {
+            Some((table, _)) => constraints.entry(table).or_default().push((position, text)),
+            None if text.starts_with("CREATE ") && !text.contains("\nALTER ") => indexes.push(vec![(position, text)]),
+            None => others.push((position, text)),
+        }
+    }
+    vec![constraints.into_values().collect(), indexes, Vec::from_iter((!others.is_empty()).then_some(others))]
+}
+
+async fn in_order(mv: &Move, session: &Session, part: Part, statements: &[Stored<'_>]) -> Result<()> {
     for batch in statements.chunks(if part == Part::Tables { TABLES_BATCH } else { 1 }) {
         if part != Part::Tables {
             mv.throttle.clear().await;
         }
-        if batch.len() > 1 && execute(mv, &session, batch).await.is_ok() {
+        if batch.len() > 1 && execute(mv, session, part, batch).await.is_ok() {
             continue;
         }
         for &(position, text) in batch {
-            match execute(mv, &session, &[(position, text)]).await {
+            match execute(mv, session, part, &[(position, text)]).await {
                 // A type, function or schema that the user made for tables of their own.
                 Err(error) if part == Part::Tables && exists_already(&error) => {
-                    execute(mv, &session, &[(position, "")]).await?
+                    execute(mv, session, part, &[(position, "")]).await?
                 }
                 result => {
                     result.context(format_args!("running `{}`", sql::join(text.split_whitespace().take(12), " ")))?
@@ -117,15 +160,13 @@ async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
             }
         }
     }
-    session.batch("SET synchronous_commit = on").await?;
-    session.batch(&mv.work("")).await
+    Ok(())
 }
 
 /// Runs statements that are not stored, in one transaction.
 pub async fn at_once(mv: &Move, shard: ShardId, statements: &str) -> Result<()> {
-    let session = mv.writer(shard, "schema").await?;
-    session.batch(SETTINGS).await?;
-    execute(mv, &session, &[(-1, statements)]).await
+    execute(mv, &mv.writer(shard, "schema").await?, Part::Tables, &[(-1, statements)]).await?;
+    mv.run(shard, "").await
 }
 
 fn exists_already(error: &Error) -> bool {
@@ -134,18 +175,22 @@ fn exists_already(error: &Error) -> bool {
         .any(|state| error.is(state))
 }
 
-async fn execute(mv: &Move, session: &Session, statements: &[(i32, &str)]) -> Result<()> {
+/// Does not wait for its commit to be flushed.
+async fn execute(mv: &Move, session: &Session, part: Part, statements: &[Stored<'_>]) -> Result<()> {
     let texts = sql::join(statements.iter().map(|(_, text)| text), "\n;\n");
     let positions = sql::list(statements.iter().map(|(position, _)| position.to_string()));
-    let work = mv.work(&sql::fill(include_str!("create.sql"), &[("statements", &texts), ("positions", &positions)]));
-    let mut attempt = session.batch(&work).await;
+    // An index goes with its table, and needs no note of its own.
+    let note = if part == Part::Indexes { "" } else { include_str!("note_created.sql") };
+    let work =
+        sql::fill(include_str!("create.sql"), &[("statements", &texts), ("positions", &positions), ("note", note)]);
+    let mut attempt = session.batch(&mv.work(&format!("{SETTINGS}; {work}"))).await;
     for _ in 0..60 {
         if !attempt.as_ref().is_err_and(Error::is_contention) {
             break;
         }
         tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         // A longer wait also makes autovacuum yield.
-        attempt = session.batch(&format!("SET LOCAL lock_timeout = '5s'; {work}")).await;
+        attempt = session.batch(&mv.work(&format!("{SETTINGS}; SET LOCAL lock_timeout = '5s'; {work}"))).await;
     }
     attempt
 }
@@ -168,8 +213,8 @@ pub async fn undo(mv: &Move, shard: ShardId) -> Result<()> {
         }
     }
     let foreign_keys = "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname) FROM pg_constraint
-                        WHERE contype = 'f' AND conparentid = 0 AND conrelid IN (SELECT to_regclass(unnest($1::text[])))";
-    for row in session.query(foreign_keys, &[&tables]).await? {
+                        WHERE contype = 'f' AND conparentid = 0 AND conrelid IN (SELECT to_regclass(identity) FROM reshard.created WHERE kind = 'table')";
+    for row in session.query(foreign_keys, &[]).await? {
         mv.run(shard, row.get(0)).await?;
     }
     loop {

@@ -41,21 +41,20 @@ pub fn options(major: u32) -> String {
 /// Makes the publication hold exactly the layout's tables. Identities come first: a table that is
 /// published without one refuses updates.
 pub async fn publish(mv: &Move, shard: ShardId, catalog: &Catalog) -> Result<()> {
-    for (table, statements) in widenings(&mv.layout, catalog) {
-        mv.alter(shard, &table, &statements).await?;
-    }
+    mv.alter_all(shard, &widenings(&mv.layout, catalog)).await?;
     let (session, publication, options) = (mv.session(shard), mv.publication(), options(catalog.major));
     let complete = format!(
         "SELECT pubinsert AND pubupdate AND pubdelete AND pubtruncate FROM pg_publication WHERE pubname = '{publication}'"
     );
-    match session.texts(&complete).await?.pop().flatten().as_deref() {
+    let members = "SELECT n.nspname::text, c.relname::text FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
+                   JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE p.pubname::text = $1";
+    let name = [publication.as_str()];
+    let (mut complete, members) = tokio::try_join!(session.texts(&complete), session.query(members, &name))?;
+    match complete.pop().flatten().as_deref() {
         None => mv.run(shard, &format!("CREATE PUBLICATION {publication} WITH ({options})")).await?,
         Some("f") => mv.run(shard, &format!("ALTER PUBLICATION {publication} SET ({options})")).await?,
         Some(_) => {}
     }
-    let members = "SELECT n.nspname::text, c.relname::text FROM pg_publication p JOIN pg_publication_rel r ON r.prpubid = p.oid
-                   JOIN pg_class c ON c.oid = r.prrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE p.pubname::text = $1";
-    let members = session.query(members, &[&publication]).await?;
     let members: BTreeSet<_> = members.iter().map(|row| sql::qualified(row.get(0), row.get(1))).collect();
     let wanted: BTreeSet<_> = mv.layout.tables.iter().map(|table| table.sql()).collect();
     for (action, tables) in [("DROP", &members - &wanted), ("ADD", &wanted - &members)] {

@@ -113,20 +113,14 @@ pub async fn separate(mv: &Move, sequences: &[Sequence], side: Side) -> Result<(
     // Shards that count in separate ranges must all have their strides before any comes near another.
     let serving = topology.placement(side).shards();
     each(serving.iter().filter(|_| serving.len() > 1), async |&shard| {
-        for sequence in sequences.iter().filter(|sequence| sequence.stride.is_some()) {
-            restart(mv, shard, sequence, None).await?;
-        }
-        Ok(())
+        let strided = sequences.iter().filter(|sequence| sequence.stride.is_some());
+        restart(mv, shard, strided.map(|sequence| (sequence, None))).await
     })
     .await?;
     let furthest = furthest(mv, sequences, side).await?;
     let on_shard = async |shard| {
-        for (sequence, &at_least) in sequences.iter().zip(&furthest) {
-            if sequence.stride.is_some() || !topology.serves(side, shard) {
-                restart(mv, shard, sequence, Some(at_least)).await?;
-            }
-        }
-        Ok(())
+        let all = sequences.iter().zip(furthest.iter().copied().map(Some));
+        restart(mv, shard, all.filter(|(sequence, _)| sequence.stride.is_some() || !topology.serves(side, shard))).await
     };
     each(topology.all(), on_shard).await.map(drop)
 }
@@ -143,9 +137,13 @@ pub fn restart_statement(shard: ShardId, sequence: &Sequence, at_least: &str) ->
     )
 }
 
-async fn restart(mv: &Move, shard: ShardId, sequence: &Sequence, at_least: Option<i128>) -> Result<()> {
-    let at_least = at_least.map_or("NULL".to_owned(), |value| value.to_string());
-    mv.alter(shard, &sql::table(&sequence.name), &restart_statement(shard, sequence, &at_least)).await
+/// Each comes with the least value that it may go on from.
+async fn restart(mv: &Move, shard: ShardId, sequences: impl Iterator<Item = (&Sequence, Option<i128>)>) -> Result<()> {
+    let change = |(sequence, at_least): (&Sequence, Option<i128>)| {
+        let at_least = at_least.map_or("NULL".to_owned(), |value| value.to_string());
+        (sql::table(&sequence.name), restart_statement(shard, sequence, &at_least))
+    };
+    mv.alter_all(shard, &sequences.map(change).collect::<Vec<_>>()).await
 }
 
 /// The query that takes a shard's sequences to their goals, and gives the index of each that is too
@@ -169,10 +167,8 @@ pub async fn catch_up(mv: &Move, side: Side) -> Result<Vec<i128>> {
     let goals = furthest.iter().copied().enumerate().collect();
     let on_shard = async |&shard: &ShardId| {
         let short = mv.session(shard).texts(&mv.work(&advance(mv, shard, &goals))).await?;
-        for index in short.iter().flatten().filter_map(|index| index.parse::<usize>().ok()) {
-            restart(mv, shard, &sequences[index], Some(furthest[index])).await?;
-        }
-        Ok(())
+        let short = short.iter().flatten().filter_map(|index| index.parse::<usize>().ok());
+        restart(mv, shard, short.map(|index| (&sequences[index], Some(furthest[index])))).await
     };
     each(mv.topology().placement(side).shards().iter().filter(|_| !sequences.is_empty()), on_shard).await?;
     Ok(furthest)

@@ -1,9 +1,11 @@
 //! The state of a move, and the control database that keeps it.
 
+mod bell;
 mod steering;
 mod store;
 mod wishes;
 
+pub use bell::Bell;
 pub use steering::{Override, Steering};
 pub use store::{Record, Store};
 pub use wishes::{Answer, Goal, Posted, Request, Wish};

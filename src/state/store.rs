@@ -9,9 +9,10 @@ use crate::pg::{Access, Carrier};
 use crate::plan::{Plan, Tables};
 use serde::Deserialize;
 use serde_json::Value;
-use sqlx::PgConnection;
 use sqlx::migrate::MigrateError;
 use sqlx::types::Json;
+use sqlx::{PgConnection, Row};
+use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Mutex;
 
 /// With the hash of a move's name, the lock that its driver holds.
@@ -38,6 +39,8 @@ pub struct Store {
     pub(super) connection: Mutex<PgConnection>,
     pub(super) name: String,
     essence: Value,
+    /// The record had no `blocked_reason` when it was last read or written.
+    unblocked: AtomicBool,
     _carrier: Carrier,
 }
 
@@ -47,7 +50,13 @@ impl Store {
         let login = fleet::endpoint(&plan.control)?.log_in("reshard control", Access::Control).await;
         let (connection, _carrier) =
             login.context("control database")?.into_sqlx().await.context("control database")?;
-        Ok(Self { connection: Mutex::new(connection), name: plan.name.clone(), essence: plan.essence(), _carrier })
+        Ok(Self {
+            connection: Mutex::new(connection),
+            name: plan.name.clone(),
+            essence: plan.essence(),
+            unblocked: false.into(),
+            _carrier,
+        })
     }
 
     /// For a request that takes no time on a server that is there.
@@ -56,8 +65,8 @@ impl Store {
     }
 
     pub(super) async fn is_migrated(&self) -> Result<bool> {
-        let query = sqlx::query_scalar("SELECT to_regclass('reshard.move') IS NOT NULL");
-        Ok(query.fetch_one(&mut *self.connection.lock().await).await?)
+        let query = sqlx::raw_sql("SELECT to_regclass('reshard.move') IS NOT NULL");
+        Ok(query.fetch_one(&mut *self.connection.lock().await).await?.try_get(0)?)
     }
 
     /// `None` for a move that has not started. Refuses a plan that has changed since it did.
@@ -68,6 +77,7 @@ impl Store {
         let connection = &mut *self.connection.lock().await;
         let query = sqlx::query_scalar(include_str!("load.sql")).bind(&self.name).bind(SEAT_CLASS);
         let Some(Json::<Record>(record)) = query.fetch_optional(connection).await? else { return Ok(None) };
+        self.unblocked.store(record.blocked_reason.is_none(), Ordering::Relaxed);
         let tables = |essence: &Value| serde_json::from_value::<Tables>(essence["tables"].clone());
         let (then, now) = (tables(&record.essence)?, tables(&self.essence)?);
         // A table that is made during the move may be given a line.
@@ -105,6 +115,14 @@ impl Store {
 
     pub async fn migrate(&self) -> Result<()> {
         let mut migrator = sqlx::migrate!();
+        // The migrator takes ten round trips to find that it has nothing to do.
+        if self.is_migrated().await? {
+            let applied = sqlx::raw_sql("SELECT checksum FROM reshard.migrations WHERE success ORDER BY version");
+            let applied = applied.fetch_all(&mut *self.connection.lock().await).await?;
+            if applied.iter().map(|row| row.get::<Vec<u8>, _>(0)).eq(migrator.iter().map(|it| it.checksum.to_vec())) {
+                return Ok(());
+            }
+        }
         migrator.create_schema("reshard");
         migrator.dangerous_set_table_name("reshard.migrations");
         let migrated = migrator.run_direct(None, &mut *self.connection.lock().await, false).await;
@@ -153,17 +171,24 @@ impl Store {
     }
 
     pub async fn set_blocked(&self, error: Option<&Error>) -> Result<()> {
+        if self.unblocked.fetch_and(error.is_none(), Ordering::Relaxed) && error.is_none() {
+            return Ok(());
+        }
         let query = sqlx::query(
             "UPDATE reshard.move SET blocked_reason = $2, needs_person = $3 WHERE name = $1 AND blocked_reason IS DISTINCT FROM $2",
         );
         let (reason, needs_person) =
             (error.map(|error| &error.message), error.is_some_and(|error| error.kind != Kind::Failed));
         query.bind(&self.name).bind(reason).bind(needs_person).execute(&mut *self.connection.lock().await).await?;
+        self.unblocked.store(error.is_none(), Ordering::Relaxed);
         Ok(())
     }
 
     /// Forgets a reason that has passed by itself.
     pub async fn clear_passing(&self) -> Result<()> {
+        if self.unblocked.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         let query = "UPDATE reshard.move SET blocked_reason = NULL WHERE name = $1 AND blocked_reason IS NOT NULL AND NOT needs_person";
         sqlx::query(query).bind(&self.name).execute(&mut *self.connection.lock().await).await?;
         Ok(())

@@ -1,5 +1,6 @@
 //! What commands ask of the driver, and its answers.
 
+use super::bell::CHANNEL;
 use super::{Phase, State, Store};
 use crate::error::Result;
 use crate::fleet::LOCK_CLASS;
@@ -93,12 +94,13 @@ impl Store {
     pub async fn post(&self, request: Request) -> Result<i32> {
         let query = sqlx::query_scalar(
             "WITH wish AS (INSERT INTO reshard.wish (move, request) VALUES ($1, $2) RETURNING id)
-             SELECT id FROM wish, pg_advisory_lock($3, id)",
+             SELECT id FROM wish, pg_advisory_lock($3, id), pg_notify($4, '')",
         );
         Ok(query
             .bind(&self.name)
             .bind(Json(request))
             .bind(WISH_CLASS)
+            .bind(CHANNEL)
             .fetch_one(&mut *self.connection.lock().await)
             .await?)
     }
@@ -114,8 +116,8 @@ impl Store {
     }
 
     pub async fn answer(&self, id: i32, answer: &Result<Answer>) -> Result<()> {
-        let query = sqlx::query("UPDATE reshard.wish SET answer = $2 WHERE id = $1");
-        query.bind(id).bind(Json(answer)).execute(&mut *self.connection.lock().await).await?;
+        let query = sqlx::query("UPDATE reshard.wish SET answer = $2 WHERE id = $1 RETURNING pg_notify($3, '')");
+        query.bind(id).bind(Json(answer)).bind(CHANNEL).execute(&mut *self.connection.lock().await).await?;
         Ok(())
     }
 

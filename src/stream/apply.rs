@@ -13,6 +13,7 @@ use crate::pg::{Lsn, Session, sql};
 use crate::placement::ShardId;
 use foldhash::HashMap;
 use futures_util::FutureExt;
+use futures_util::future::join_all;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ pub struct Applier {
     /// The first part of a source transaction is written, and not committed.
     open: bool,
     /// Tables that take no changes until they are copied again.
-    stale: BTreeSet<usize>,
+    pub stale: BTreeSet<usize>,
     /// Statements for the next commit.
     records: Vec<String>,
 }
@@ -40,7 +41,7 @@ pub struct Applier {
 type Failure = (Option<usize>, Error);
 
 impl Applier {
-    pub async fn connect(mv: Arc<Move>, source: ShardId, target: ShardId, stale: BTreeSet<usize>) -> Result<Self> {
+    pub async fn connect(mv: Arc<Move>, source: ShardId, target: ShardId) -> Result<Self> {
         let (session, format) = (mv.writer(target, "apply").await?, mv.layout.stream_format());
         // Each row is found through its key's index. Left to itself, the planner scans the whole table
         // for a large set, again for every batch.
@@ -49,7 +50,16 @@ impl Applier {
         session
             .batch(&format!("{by_index}; SET plan_cache_mode = force_generic_plan; SET work_mem = '32MB'; {types}"))
             .await?;
-        Ok(Self { mv, source, session, format, prepared: HashMap::default(), open: false, stale, records: Vec::new() })
+        Ok(Self {
+            mv,
+            source,
+            session,
+            format,
+            prepared: HashMap::default(),
+            open: false,
+            stale: BTreeSet::new(),
+            records: Vec::new(),
+        })
     }
 
     /// With no position, the fold ends inside a source transaction, and the commit waits for the rest.
@@ -134,15 +144,16 @@ impl Applier {
         for (&index, changes) in fold.tables.iter().filter(|(index, _)| !self.stale.contains(index)) {
             sets.extend(statements::sets(&tables[index], changes, careful).into_iter().map(|set| (index, set)));
         }
-        for &(index, Set { shape, .. }) in &sets {
-            if !self.prepared.contains_key(&(index, shape)) {
-                let sql = statements::statement(&tables[index], shape, self.format, &self.mv.literal(self.source));
-                self.prepared.insert(
-                    (index, shape),
-                    client.prepare(&sql).await.context(place).map_err(|error| (Some(index), error))?,
-                );
-            }
-        }
+        let new = sets.iter().map(|(index, set)| (*index, set.shape)).filter(|key| !self.prepared.contains_key(key));
+        let source = self.mv.literal(self.source);
+        let prepare = async |(index, shape): (usize, Shape)| {
+            let prepared = client.prepare(&statements::statement(&tables[index], shape, self.format, &source)).await;
+            prepared.context(place).map(|it| ((index, shape), it)).map_err(|error| (Some(index), error))
+        };
+        let mut prepared = join_all(new.map(prepare)).await;
+        // In a transaction, the statement that fails takes others with it.
+        prepared.sort_by_key(|it| it.as_ref().is_err_and(|(_, error)| error.is(&SqlState::IN_FAILED_SQL_TRANSACTION)));
+        self.prepared.extend(prepared.into_iter().collect::<Result<Vec<_>, _>>()?);
 
         let begun = sent(self.session.batch(begin));
         let requests =

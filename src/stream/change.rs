@@ -1,7 +1,6 @@
 //! From the tuples in the log, and the guards' notes, to rows in the layout's order. No I/O.
 
-use super::fold::{self, Row};
-use crate::catalog::Table;
+use crate::catalog::{Column, Table};
 use crate::pg::copy::Format;
 use crate::pg::pgoutput::{self, Cell, Message};
 use std::sync::Arc;
@@ -91,19 +90,14 @@ impl Relation {
     }
 
     /// A `carry` note is the names of the columns as a line of JSON, and then the row in the stream's format.
-    pub fn carried(&self, format: Format, note: &[u8]) -> Option<Row> {
+    pub fn carried(&self, format: Format, note: &[u8]) -> Option<Vec<Option<Vec<u8>>>> {
         let (names, record) = note.split_at(note.iter().position(|&byte| byte == b'\n')?);
-        let (names, fields): (Vec<String>, _) =
+        let (names, mut fields): (Vec<String>, _) =
             (serde_json::from_slice(names).ok()?, pgoutput::record_fields(format, &record[1..])?);
-        let cell = |name: &String| {
-            Some(fields.get(names.iter().position(|known| known == name)?)?.as_deref().map_or(Cell::Null, Cell::Value))
+        let value = |column: &Column| {
+            let place = names.iter().position(|known| *known == column.name).filter(|_| !column.is_virtual)?;
+            Some(fields.get_mut(place)?.take())
         };
-        let cells: Vec<_> = self
-            .table
-            .columns
-            .iter()
-            .map(|column| cell(&column.name).filter(|_| !column.is_virtual))
-            .collect::<Option<_>>()?;
-        Some(fold::encode(&cells))
+        self.table.columns.iter().map(value).collect()
     }
 }

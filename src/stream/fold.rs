@@ -6,19 +6,21 @@
 use crate::catalog::Table;
 use crate::pg::pgoutput::Cell;
 use foldhash::{HashMap, HashSet};
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
+use std::ops::Range;
 
 const NULL: [u8; 4] = (-1i32).to_be_bytes();
 /// Stands for a value that the log left out because it did not change.
 pub const GAP: [u8; 4] = (-2i32).to_be_bytes();
-/// About what a map entry and its allocations cost beyond the bytes of the row.
+/// About what a map entry costs beyond the bytes of the row.
 const ENTRY_BYTES: usize = 128;
 
 pub type Row = Vec<u8>;
 
-pub fn encode(cells: &[Cell]) -> Row {
-    let len = |cell: &Cell| if let Cell::Value(value) = cell { 4 + value.len() } else { 4 };
-    let mut row = Vec::with_capacity(cells.iter().map(len).sum());
+fn encode_into(row: &mut Row, cells: &[Cell]) {
     for cell in cells {
         match cell {
             Cell::Null => row.extend(NULL),
@@ -29,7 +31,16 @@ pub fn encode(cells: &[Cell]) -> Row {
             }
         }
     }
+}
+
+fn encode(cells: &[Cell]) -> Row {
+    let mut row = Vec::with_capacity(encoded_len(cells));
+    encode_into(&mut row, cells);
     row
+}
+
+fn encoded_len(cells: &[Cell]) -> usize {
+    cells.iter().map(|cell| if let Cell::Value(value) = cell { 4 + value.len() } else { 4 }).sum()
 }
 
 /// Each cell of a row, with its length in front.
@@ -40,33 +51,95 @@ pub fn cells(mut row: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-pub fn has_gaps(row: &[u8]) -> bool {
-    cells(row).any(|cell| cell == GAP)
+/// A row that the target must end with.
+pub struct Arrival<'a> {
+    pub key: &'a [u8],
+    /// The key under which the target holds it now, if it does. Gaps are filled from there.
+    pub origin: Option<&'a [u8]>,
+    pub row: &'a [u8],
 }
 
-/// What tells a row from the others: its key, or all of it where the table has none.
-pub fn key<'a>(table: &Table, row: &'a [u8]) -> &'a [u8] {
-    if table.key.is_empty() { row } else { &row[..cells(row).take(table.key.len()).map(<[u8]>::len).sum()] }
-}
-
-/// Where the target holds a pending row now.
-#[derive(Debug, PartialEq)]
-pub enum Origin {
-    Nowhere,
-    SameKey,
-    Key(Row),
+/// An [`Arrival`] as places in the arena.
+#[derive(Debug)]
+struct Pending {
+    hash: u64,
+    row: Range<usize>,
+    key_end: usize,
+    origin: Option<Range<usize>>,
 }
 
 #[derive(Debug, Default)]
 pub struct Changes {
-    /// The keys of rows that the target holds and must lose.
-    pub deleted: Vec<Row>,
-    /// By key, the rows that it must end with. Gaps are filled from the origin.
-    pub rows: HashMap<Row, (Origin, Row)>,
+    /// Every row and key, end to end. One thread fills it and another frees it, which is slow for many small pieces.
+    arena: Vec<u8>,
+    deleted: Vec<Range<usize>>,
+    pending: HashTable<Pending>,
+    hasher: foldhash::fast::RandomState,
     /// For a table with no key: how many more of each row there must be.
     pub counts: HashMap<Row, i64>,
     /// While the copy runs: the keys that were touched at all.
     pub dirty: HashSet<Row>,
+}
+
+impl Changes {
+    /// The keys of rows that the target holds and must lose.
+    pub fn deleted(&self) -> impl Iterator<Item = &[u8]> {
+        self.deleted.iter().map(|key| &self.arena[key.clone()])
+    }
+
+    pub fn arrivals(&self) -> impl Iterator<Item = Arrival<'_>> {
+        self.pending.iter().map(|pending| Arrival {
+            key: &self.arena[pending.row.start..pending.key_end],
+            origin: pending.origin.clone().map(|origin| &self.arena[origin]),
+            row: &self.arena[pending.row.clone()],
+        })
+    }
+
+    fn store(&mut self, cells: &[Cell]) -> Range<usize> {
+        let start = self.arena.len();
+        encode_into(&mut self.arena, cells);
+        start..self.arena.len()
+    }
+
+    fn change(&mut self, key_cells: usize, old: Option<&[Cell]>, new: Option<&[Cell]>) {
+        let old = old.map(|old| self.store(old));
+        let earlier = old.clone().and_then(|old| self.take(old));
+        let origin = earlier.as_ref().map_or(old, |earlier| earlier.origin.clone());
+        let Some(new) = new else { return self.deleted.extend(origin) };
+        let row = match earlier.filter(|_| new.contains(&Cell::Unchanged)) {
+            None => self.store(new),
+            Some(earlier) => self.store_over(new, earlier.row),
+        };
+        let (arena, key_end) =
+            (&self.arena, row.start + cells(&self.arena[row.clone()]).take(key_cells).map(<[u8]>::len).sum::<usize>());
+        let key = &arena[row.start..key_end];
+        let hash = self.hasher.hash_one(key);
+        let pending = Pending { hash, row, key_end, origin };
+        match self.pending.entry(hash, |it| arena[it.row.start..it.key_end] == *key, |it| it.hash) {
+            Entry::Occupied(mut entry) => *entry.get_mut() = pending,
+            Entry::Vacant(entry) => drop(entry.insert(pending)),
+        }
+    }
+
+    fn take(&mut self, key: Range<usize>) -> Option<Pending> {
+        let (arena, key) = (&self.arena, &self.arena[key]);
+        let entry = self.pending.find_entry(self.hasher.hash_one(key), |it| arena[it.row.start..it.key_end] == *key);
+        Some(entry.ok()?.remove().0)
+    }
+
+    /// Fills the gaps of a row from an earlier version.
+    fn store_over(&mut self, new: &[Cell], earlier: Range<usize>) -> Range<usize> {
+        let (start, mut at) = (self.arena.len(), earlier.start);
+        for cell in new {
+            let then = at..at + cells(&self.arena[at..earlier.end]).next().map_or(0, <[u8]>::len);
+            at = then.end;
+            match cell {
+                Cell::Unchanged => self.arena.extend_from_within(then),
+                _ => encode_into(&mut self.arena, &[*cell]),
+            }
+        }
+        start..self.arena.len()
+    }
 }
 
 /// The changes for one target, by index in the layout's tables.
@@ -79,37 +152,20 @@ pub struct Fold {
 }
 
 impl Fold {
-    /// One row's change: `old` is its [`key`] before, and `new` is the row after.
-    pub fn change(&mut self, index: usize, table: &Table, old: Option<&[u8]>, new: Option<Row>) {
-        self.bytes += ENTRY_BYTES + old.map_or(0, <[u8]>::len) + new.as_ref().map_or(0, Vec::len);
+    /// One row's change: `old` is its key before, or all of it where the table has none, and `new` is the row after.
+    pub fn change(&mut self, index: usize, table: &Table, old: Option<&[Cell]>, new: Option<&[Cell]>) {
         let changes = self.tables.entry(index).or_default();
         if table.key.is_empty() {
-            for (row, count) in old.map(|old| (old.to_vec(), -1)).into_iter().chain(new.map(|new| (new, 1))) {
-                *changes.counts.entry(row).or_default() += count;
+            for (row, count) in old.map(|old| (old, -1)).into_iter().chain(new.map(|new| (new, 1))) {
+                self.bytes += ENTRY_BYTES + encoded_len(row);
+                *changes.counts.entry(encode(row)).or_default() += count;
             }
             return;
         }
-        let earlier = old.and_then(|old| changes.rows.remove(old));
-        let origin = match &earlier {
-            None | Some((Origin::SameKey, _)) => old,
-            Some((Origin::Nowhere, _)) => None,
-            Some((Origin::Key(key), _)) => Some(key.as_slice()),
-        };
-        let Some(mut new) = new else { return changes.deleted.extend(origin.map(<[u8]>::to_vec)) };
-        if let Some((_, earlier)) = earlier.as_ref().filter(|_| has_gaps(&new)) {
-            new = cells(&new)
-                .zip(cells(earlier))
-                .map(|(now, then)| if now == GAP { then } else { now })
-                .collect::<Vec<_>>()
-                .concat();
-        }
-        let new_key = key(table, &new);
-        let origin = match origin {
-            None => Origin::Nowhere,
-            Some(origin) if origin == new_key => Origin::SameKey,
-            Some(origin) => Origin::Key(origin.to_vec()),
-        };
-        changes.rows.insert(new_key.to_vec(), (origin, new));
+        let (stored, entries) = (changes.arena.len(), changes.pending.len() + changes.deleted.len());
+        changes.change(table.key.len(), old, new);
+        let added = (changes.pending.len() + changes.deleted.len()).saturating_sub(entries);
+        self.bytes += changes.arena.len() - stored + added * ENTRY_BYTES;
     }
 
     pub fn lose(&mut self, index: usize) {
@@ -117,11 +173,9 @@ impl Fold {
     }
 
     /// A fuzzy copy may have caught the row in any state, so even a change that was undone counts.
-    pub fn touch(&mut self, index: usize, key: &[u8]) {
-        let dirty = &mut self.tables.entry(index).or_default().dirty;
-        if !dirty.contains(key) {
-            self.bytes += ENTRY_BYTES + key.len();
-            dirty.insert(key.to_vec());
+    pub fn touch(&mut self, index: usize, key: &[Cell]) {
+        if self.tables.entry(index).or_default().dirty.insert(encode(key)) {
+            self.bytes += ENTRY_BYTES + encoded_len(key);
         }
     }
 }
@@ -132,11 +186,6 @@ mod tests {
     use crate::catalog::{KeyColumn, Route};
     use crate::plan::TableName;
     use proptest::prelude::*;
-
-    fn row(key: u8, value: Option<u8>) -> Row {
-        let value = value.map(|value| [value]);
-        encode(&[Cell::Value(&[key]), value.as_ref().map_or(Cell::Unchanged, |value| Cell::Value(value))])
-    }
 
     proptest! {
         /// The model is a map that takes the changes one at a time.
@@ -157,21 +206,19 @@ mod tests {
                 if legal {
                     let kept = old.and_then(|old| model.remove(&old));
                     model.extend(new.zip(value.or(kept)));
-                    let old = old.map(|old| row(old, None));
-                    fold.change(0, &table, old.as_deref().map(|old| key(&table, old)), new.map(|new| row(new, value)));
+                    let cell = |byte| Cell::Value(std::slice::from_ref(byte));
+                    let (old, new) = (old.as_ref().map(|old| [cell(old)]), new.as_ref());
+                    let new = new.map(|new| [cell(new), value.as_ref().map_or(Cell::Unchanged, cell)]);
+                    fold.change(0, &table, old.as_ref().map(|old| &old[..]), new.as_ref().map(|new| &new[..]));
                 }
             }
 
             let (mut target, changes) = (before, fold.tables.remove(&0).unwrap_or_default());
-            for key in &changes.deleted {
+            for key in changes.deleted() {
                 prop_assert!(target.remove(&key[4]).is_some());
             }
-            let arrivals: Vec<_> = changes.rows.iter().map(|(key, (origin, row))| {
-                let kept = match origin {
-                    Origin::Nowhere => None,
-                    Origin::SameKey => Some(target.remove(&key[4]).unwrap()),
-                    Origin::Key(old) => Some(target.remove(&old[4]).unwrap()),
-                };
+            let arrivals: Vec<_> = changes.arrivals().map(|Arrival { key, origin, row }| {
+                let kept = origin.map(|old| target.remove(&old[4]).unwrap());
                 (key[4], cells(row).nth(1).unwrap().get(4).copied().or(kept).unwrap())
             }).collect();
             for (key, value) in arrivals {

@@ -116,7 +116,7 @@ impl Streams {
         let on_target = async |target| {
             let sources: Vec<_> =
                 topology.all().filter(|&source| topology.targets(side, source).contains(&target)).collect();
-            let applier = apply::Applier::connect(mv.clone(), sources[0], target, BTreeSet::new()).await?;
+            let applier = apply::Applier::connect(mv.clone(), sources[0], target).await?;
             let sent = |table: &&Arc<Table>| sources.iter().any(|&source| table.flows(topology, side, source, target));
             each(mv.layout.tables.iter().filter(sent), async |table| {
                 applier.prove(table).await.context(format_args!("the way back does not work for table {}", table.name))

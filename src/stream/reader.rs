@@ -29,13 +29,13 @@ use tokio::time::{Instant, sleep_until};
 
 /// The least time between two batches for a target, unless someone is waiting. Larger batches cost
 /// less for each row, so it grows to a quarter of the lag, within these bounds.
-const LINGER: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(500)];
+const LINGER: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(100)];
 /// How often a target that gets no changes stores its position, which lets the slot advance.
 const IDLE_PROGRESS: Duration = Duration::from_secs(2);
 const FEEDBACK: Duration = Duration::from_millis(500);
 /// Reading each message as it comes wakes both ends for every few bytes. A pause after a short read
 /// lets them gather. It is this share of the linger.
-const PACE_DIVISOR: u32 = 50;
+const PACE_DIVISOR: u32 = 25;
 const SHORT_READ_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]

@@ -20,7 +20,7 @@
 //! A change that cannot be followed makes its table *stale*: it is streamed no more, and copied again.
 
 use super::change::{Change, Relation};
-use super::fold::{self, Fold, Row};
+use super::fold::Fold;
 use crate::catalog::Locator;
 use crate::error::Result;
 use crate::fleet::Move;
@@ -102,7 +102,11 @@ impl Router {
         let note = if let Message::Note { prefix: b"reshard", content } = message { content } else { &[] };
         if let Some((outbox, relation)) = self.arriving.take() {
             match note.strip_prefix(b"carry ").and_then(|row| relation.carried(self.format, row)) {
-                Some(row) => self.send(outbox, &relation, None, Some(row)),
+                Some(row) => {
+                    let cells: Vec<_> =
+                        row.iter().map(|value| value.as_deref().map_or(Cell::Null, Cell::Value)).collect();
+                    self.send(outbox, &relation, None, Some(&cells));
+                }
                 None => self.lose(relation.index),
             }
         }
@@ -159,27 +163,24 @@ impl Router {
             self.lose(relation.index);
             return Ok(());
         };
-        let encode = |cells: &Option<Vec<Cell>>| cells.as_deref().map(fold::encode);
+        let (old, new) = (old.as_deref(), new.as_deref());
         if table.is_reference() {
             for follower in self.transaction.leads.map(|side| self.mv.topology().followers(side)).unwrap_or_default() {
-                self.outbox(follower)
-                    .into_iter()
-                    .for_each(|outbox| self.send(outbox, relation, encode(&old), encode(&new)));
+                self.outbox(follower).into_iter().for_each(|outbox| self.send(outbox, relation, old, new));
             }
             return Ok(());
         }
-        let (leaves, arrives) =
-            (self.other_home(relation, old.as_deref())?, self.other_home(relation, new.as_deref())?);
+        let (leaves, arrives) = (self.other_home(relation, old)?, self.other_home(relation, new)?);
         if let Some(outbox) = leaves {
-            self.send(outbox, relation, encode(&old), encode(&new).filter(|_| leaves == arrives));
+            self.send(outbox, relation, old, new.filter(|_| leaves == arrives));
         }
         if let Some(outbox) = arrives.filter(|_| leaves != arrives) {
-            if new.iter().flatten().any(|cell| *cell == Cell::Unchanged)
+            if new.is_some_and(|new| new.contains(&Cell::Unchanged))
                 && !self.outboxes[outbox].tracking.contains(&relation.index)
             {
                 self.arriving = Some((outbox, relation.clone()));
             } else {
-                self.send(outbox, relation, None, encode(&new));
+                self.send(outbox, relation, None, new);
             }
         }
         Ok(())
@@ -198,13 +199,13 @@ impl Router {
         self.outboxes.iter().position(|outbox| outbox.target == target && outbox.start <= self.transaction.commit)
     }
 
-    fn send(&mut self, outbox: usize, relation: &Relation, old: Option<Row>, new: Option<Row>) {
+    fn send(&mut self, outbox: usize, relation: &Relation, old: Option<&[Cell]>, new: Option<&[Cell]>) {
         let (outbox, table) = (&mut self.outboxes[outbox], &relation.table);
         if !outbox.tracking.contains(&relation.index) {
-            outbox.fold.change(relation.index, table, old.as_deref(), new);
+            outbox.fold.change(relation.index, table, old, new);
         } else if table.fuzzy {
             for row in old.iter().chain(&new) {
-                outbox.fold.touch(relation.index, fold::key(table, row));
+                outbox.fold.touch(relation.index, &row[..table.key.len()]);
             }
         }
     }

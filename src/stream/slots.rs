@@ -3,8 +3,9 @@
 use crate::error::{Error, Result};
 use crate::failpoint;
 use crate::fleet::{Move, each};
+use crate::pg::copy::Reader;
 use crate::pg::replication::Replication;
-use crate::pg::{Lsn, Session, sql};
+use crate::pg::{Access, Lsn, Session, sql};
 use crate::placement::ShardId;
 use std::time::{Duration, Instant};
 
@@ -109,7 +110,7 @@ pub(super) async fn fault_between(
 
 /// A transaction that sees exactly what the source committed before `position`.
 pub struct Snapshot {
-    pub session: Session,
+    pub reader: Reader,
     pub position: Lsn,
 }
 
@@ -117,16 +118,17 @@ pub struct Snapshot {
 pub async fn try_snapshot(mv: &Move, source: ShardId) -> Result<Option<Snapshot>> {
     let name = format!("{}_{:08x}", mv.slot(source), rand::random::<u32>());
     let definition = format!("{name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
-    let (slot, session) = tokio::try_join!(try_slot(mv, source, &definition), mv.reader(source, "snapshot"))?;
+    let (slot, mut reader) =
+        tokio::try_join!(try_slot(mv, source, &definition), mv.scanner(source, "snapshot", Access::Read))?;
     let Some((mut connection, created)) = slot else { return Ok(None) };
-    session
-        .batch(&format!(
+    reader
+        .command(&format!(
             "BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
             sql::literal(&created[2])
         ))
         .await?;
     connection.command(&format!("DROP_REPLICATION_SLOT {name}")).await?;
-    Ok(Some(Snapshot { session, position: created[1].parse()? }))
+    Ok(Some(Snapshot { reader, position: created[1].parse()? }))
 }
 
 /// Gives the slot's name, position and snapshot. The snapshot lasts until the connection's next command.

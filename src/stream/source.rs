@@ -11,10 +11,11 @@ use crate::fleet::{Move, each};
 use crate::pg::{Lsn, Session, sql};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::runtime::{self, Handle};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// The most that the folds of all links hold between transactions. Batches in flight, their arrays
@@ -41,17 +42,28 @@ impl Source {
         writes: Side,
         fault: watch::Sender<Option<Error>>,
     ) -> Result<Self> {
-        let topology = mv.topology();
+        let (topology, stop) = (mv.topology(), CancellationToken::new());
+        let (handing, handed) = oneshot::channel();
+        let (stop_guard, (orders, heard), (report, applied)) = (
+            stop.clone().drop_guard(),
+            watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking: BTreeMap::new() }),
+            watch::channel(Watermark::default()),
+        );
+        // It logs in while the targets are asked where to start.
+        on_own_thread(read(mv.clone(), shard, Handle::current(), handed, heard, report), stop, fault.clone());
         let links = each(topology.neighbours(shard), async |target| {
-            let (stages, start) =
-                tokio::try_join!(Stages::read(&mv, shard, target), slots::position(&mv, shard, target))?;
-            let applier = Applier::connect(mv.clone(), shard, target, stages.at(TableStage::Stale)).await?;
+            let (stages, start, mut applier) = tokio::try_join!(
+                Stages::read(&mv, shard, target),
+                slots::position(&mv, shard, target),
+                Applier::connect(mv.clone(), shard, target)
+            )?;
+            applier.stale = stages.at(TableStage::Stale);
             let tracking = Arc::new(&stages.at(TableStage::Copying) | &stages.at(TableStage::Mending));
             Ok((Link::new(applier, start), Outbox { target, start, tracking, fold: Fold::default() }))
         });
-        let (links, session) = tokio::try_join!(links, mv.writer(shard, "marker"))?;
+        let oids = mv.session(shard).query("SELECT tbl, relid FROM reshard.known", &[]);
+        let (links, session, oids) = tokio::try_join!(links, mv.writer(shard, "marker"), oids)?;
         let session = Arc::new(session);
-        let oids = session.query("SELECT tbl, relid FROM reshard.known", &[]).await?;
         let oids: BTreeMap<&str, u32> = oids.iter().map(|row| (row.get(0), row.get(1))).collect();
         let tables = mv
             .layout
@@ -61,40 +73,11 @@ impl Source {
             .filter_map(|(index, table)| Some((*oids.get(table.sql().as_str())?, index)))
             .collect();
         let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
-        let starts = outboxes.iter().map(|outbox| outbox.start);
-        let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
-
         let tracking = outboxes.iter().map(|outbox| (outbox.target, outbox.tracking.clone())).collect();
-        let (orders, heard) = watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking });
-        let (report, applied) = watch::channel(Watermark::default());
-        let all_links: usize = topology.all().map(|shard| topology.neighbours(shard).len()).sum();
-        let batch_bytes = (FOLD_BYTES / all_links).clamp(64 << 10, 4 << 20);
-        let (stop, workers, faulted) = (CancellationToken::new(), Handle::current(), fault.clone());
-        let (stopped, router, moving) =
-            (stop.clone(), Router::new(mv.clone(), shard, writes, tables, outboxes), mv.clone());
-        let asking = session.clone();
-        let reading = async move {
-            let mut connection = moving.replication(shard, "stream").await?;
-            let started = connection
-                .start(&moving.slot(shard), &moving.publication(), earliest, moving.layout.stream_format())
-                .await;
-            if let Some(fault) = slots::fault_between(&asking, &moving.slot(shard), [earliest, latest]).await? {
-                return Err(Error::passing(fault.message));
-            }
-            drop(asking);
-            started?;
-            Reader::new(connection, router, links, earliest, workers, batch_bytes).run(heard, report).await
-        };
-        let thread = tokio::task::spawn_blocking(move || {
-            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(stopped.run_until_cancelled(reading)).transpose()
-        });
-        tokio::spawn(async move {
-            if let Err(error) = thread.await.unwrap_or_else(|panic| Err(panic.into())) {
-                faulted.send_modify(|first| *first = first.take().or(Some(error)));
-            }
-        });
-        Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _stop: stop.drop_guard() })
+        orders.send_modify(|orders| orders.tracking = tracking);
+        // If the reader has failed already, it has told of that.
+        drop(handing.send((Router::new(mv.clone(), shard, writes, tables, outboxes), links, session.clone())));
+        Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _stop: stop_guard })
     }
 
     /// Waits until every target has committed all that the source had when this was called.
@@ -148,4 +131,45 @@ impl Source {
         let behind = now.unix_micros - sampled.max(applied.unix_micros);
         Ok(Duration::from_micros(behind.max(0) as u64) + asked.elapsed())
     }
+}
+
+async fn read(
+    mv: Arc<Move>,
+    shard: ShardId,
+    workers: Handle,
+    handed: oneshot::Receiver<(Router, Vec<Link>, Arc<Session>)>,
+    orders: watch::Receiver<Orders>,
+    applied: watch::Sender<Watermark>,
+) -> Result<Infallible> {
+    let (topology, mut connection) = (mv.topology(), mv.replication(shard, "stream").await?);
+    // Whoever failed to hand them over stops this thread.
+    let Ok((router, links, session)) = handed.await else { return std::future::pending().await };
+    let starts = router.outboxes.iter().map(|outbox| outbox.start);
+    let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
+    let started = connection.start(&mv.slot(shard), &mv.publication(), earliest, mv.layout.stream_format()).await;
+    if let Some(fault) = slots::fault_between(&session, &mv.slot(shard), [earliest, latest]).await? {
+        return Err(Error::passing(fault.message));
+    }
+    drop(session);
+    started?;
+    // Only one side's links carry changes at a time.
+    let busy = Side::BOTH.map(|side| topology.all().map(|shard| topology.targets(side, shard).len()).sum::<usize>());
+    let batch_bytes = (FOLD_BYTES / busy[0].max(busy[1])).clamp(64 << 10, 8 << 20);
+    Reader::new(connection, router, links, earliest, workers, batch_bytes).run(orders, applied).await
+}
+
+fn on_own_thread(
+    reading: impl Future<Output = Result<Infallible>> + Send + 'static,
+    stop: CancellationToken,
+    fault: watch::Sender<Option<Error>>,
+) {
+    let thread = tokio::task::spawn_blocking(move || {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(stop.run_until_cancelled(reading)).transpose()
+    });
+    tokio::spawn(async move {
+        if let Err(error) = thread.await.unwrap_or_else(|panic| Err(panic.into())) {
+            fault.send_modify(|first| *first = first.take().or(Some(error)));
+        }
+    });
 }

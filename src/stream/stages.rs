@@ -33,7 +33,7 @@ impl Stages {
     pub async fn read(mv: &Move, source: ShardId, target: ShardId) -> Result<Self> {
         let rows = mv
             .session(target)
-            .query("SELECT tbl, stage FROM reshard.unsettled WHERE source = $1", &[&mv.name(source)])
+            .query("SELECT tbl, stage FROM reshard.unsettled WHERE source = $1", &[mv.name(source)])
             .await?;
         let named: BTreeMap<&str, &str> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
         let stage = |table: &Table| {

@@ -1,6 +1,6 @@
 //! Turning a table's folded changes into a few statements over arrays. No I/O.
 
-use super::fold::{self, Changes, GAP, Origin};
+use super::fold::{self, Arrival, Changes, GAP};
 use crate::catalog::{Column, Layout, Table};
 use crate::pg::copy::Format;
 use crate::pg::sql;
@@ -75,20 +75,20 @@ pub fn sets(table: &Table, changes: &Changes, careful: bool) -> Vec<Set> {
     let [mut delete, mut twins, mut update, mut reinsert, mut displace, mut insert, mut dirty] =
         shapes.map(|shape| Set::new(table, shape));
     let updatable = !careful && updatable(table);
-    changes.deleted.iter().for_each(|key| delete.push(fold::cells(key), 1));
+    changes.deleted().for_each(|key| delete.push(fold::cells(key), 1));
     // Bytewise order is near enough to an index's for neighbours to share its pages.
-    let mut rows: Vec<_> = changes.rows.iter().collect();
-    rows.sort_unstable_by_key(|(key, _)| *key);
-    for (key, (origin, row)) in rows {
-        let old_key = if let Origin::Key(old_key) = origin { old_key } else { key };
+    let mut rows: Vec<_> = changes.arrivals().collect();
+    rows.sort_unstable_by_key(|arrival| arrival.key);
+    for Arrival { key, origin, row } in rows {
+        let old_key = origin.unwrap_or(key);
         let gaps = gaps(row);
         let with_gaps = fold::cells(row).chain([gaps.as_deref().unwrap_or(&GAP)]);
-        if *origin == Origin::SameKey && updatable {
+        if origin == Some(key) && updatable {
             update.push(with_gaps, 1);
         } else if gaps.is_some() {
             reinsert.push(with_gaps.chain(fold::cells(old_key)), 1);
         } else {
-            if *origin != Origin::Nowhere {
+            if origin.is_some() {
                 delete.push(fold::cells(old_key), 1);
             }
             if table.is_reference() {
@@ -135,7 +135,9 @@ fn cell(text: &[u8]) -> Vec<u8> {
 
 /// A cell with `1` for each column that is a gap, if any is.
 fn gaps(row: &[u8]) -> Option<Vec<u8>> {
-    fold::has_gaps(row).then(|| cell(&fold::cells(row).map(|cell| b'0' + u8::from(cell == GAP)).collect::<Vec<_>>()))
+    fold::cells(row)
+        .any(|cell| cell == GAP)
+        .then(|| cell(&fold::cells(row).map(|cell| b'0' + u8::from(cell == GAP)).collect::<Vec<_>>()))
 }
 
 /// There are no arrays of arrays, so in binary each value of an array column goes inside a row of one field.
@@ -168,7 +170,7 @@ fn given(columns: &[Option<&Column>], format: Format) -> String {
 /// The rows that changes end with, and a query that gives them as the table would.
 pub fn arriving(table: &Table, changes: &Changes, format: Format) -> (String, Set) {
     let mut set = Set::new(table, Shape::Insert);
-    changes.rows.values().for_each(|(_, row)| set.push(fold::cells(row), 1));
+    changes.arrivals().for_each(|arrival| set.push(fold::cells(arrival.row), 1));
     let named = table
         .columns
         .iter()

@@ -10,13 +10,15 @@ use crate::catalog::{self, Table};
 use crate::copy::mend;
 use crate::error::{Cause, Result};
 use crate::fleet::{Fleet, Move, each};
-use crate::pg::{Session, sql};
+use crate::pg::copy::Reader;
+use crate::pg::{Access, sql};
 use crate::placement::{ShardId, Side};
 use crate::stream::{Streams, mark_dirty};
 use scan::Scan;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::Mutex;
 
 /// Small tables share a snapshot, up to this many bytes on the first shard, or this many tables.
 const ROUND_BYTES: u64 = 1 << 30;
@@ -27,7 +29,7 @@ const SETTLE: Duration = Duration::from_secs(1);
 /// One shard under one snapshot. A shard that both sends and receives has two.
 struct View {
     shard: ShardId,
-    session: Session,
+    reader: Mutex<Reader>,
     /// Reads the rows that the shard owns, or else its copies of other shards' rows.
     originals: bool,
 }
@@ -88,8 +90,9 @@ impl<'a> Comparison<'a> {
             return Ok(findings);
         }
         let leader = fleet.topology().leader(self.side);
-        let files =
-            catalog::files(&fleet.reader(leader, "verify").await?, self.tables.iter().map(|table| &table.name)).await?;
+        let session = fleet.reader(leader, "verify").await?;
+        let files = catalog::files(&session, self.tables.iter().map(|table| &table.name)).await?;
+        fleet.put_back(leader, Access::Read, session);
         fleet.progress.update(|reading| reading.total += files.iter().map(|file| file.bytes).sum::<u64>());
         let (mut views, mut round) = (Vec::new(), (0, 0));
         let mut tables: VecDeque<_> = self.tables.iter().zip(files).collect();
@@ -146,19 +149,19 @@ impl<'a> Comparison<'a> {
             .map(|&shard| (shard, true));
         let mut views =
             each(owners.chain(self.targets.iter().map(|&shard| (shard, false))), async |(shard, originals)| {
-                Ok(View { shard, session: self.fleet.reader(shard, "verify").await?, originals })
+                Ok(View { shard, reader: self.fleet.scanner(shard, "verify", Access::Read).await?.into(), originals })
             })
             .await?;
         let held = match streams {
             Some(streams) => Some(streams.hold(&sources).await?),
             None => None,
         };
-        each(&views, |view| view.session.batch("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")).await?;
+        each(&mut views, |view| view.reader.get_mut().command("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")).await?;
         if let Some((hold, snapshots)) = held {
             hold.release(&[]);
             views.extend(sources.iter().zip(snapshots).map(|(&shard, snapshot)| View {
                 shard,
-                session: snapshot.session,
+                reader: snapshot.reader.into(),
                 originals: true,
             }));
         }

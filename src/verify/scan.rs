@@ -4,7 +4,6 @@ use super::View;
 use crate::catalog::{Locator, Table};
 use crate::error::{Context, Result};
 use crate::fleet::Fleet;
-use crate::pg::copy::Reader;
 use crate::pg::sql;
 use crate::placement::{ShardId, Side};
 use sha2::{Digest, Sha256};
@@ -102,7 +101,8 @@ impl Scan {
         });
         let label = (!self.open.is_empty()).then(|| format!("{}::text", table.key_json()));
         let query = format!("SELECT {} FROM ONLY {} t", sql::list(columns.chain(label)), table.sql());
-        let mut reader = Reader::open(&view.session, &query, format).await?;
+        let mut reader = view.reader.lock().await;
+        reader.open(&query, format).await?;
 
         let mut tally = Tally {
             buckets: vec![Sum::default(); self.buckets],
@@ -114,10 +114,10 @@ impl Scan {
         meter.done_at_most = if view.originals && view.shard == topology.leader(side) { self.done_after } else { 0 };
         let hasher = foldhash::quality::FixedState::default();
         while let Some(row) = reader.next().await? {
-            if meter.count(&row) {
+            if meter.count(row) {
                 meter.pay().await?;
             }
-            let fields = format.fields(&row)?;
+            let fields = format.fields(row)?;
             let (fields, label) =
                 if self.open.is_empty() { (fields, &[][..]) } else { format.split(fields, table.columns.len())? };
             let standing = if table.is_reference() {

@@ -45,9 +45,9 @@ impl Profile {
                     continue;
                 };
 
-                let it = match seen.get_mut(&*value) {
+                let it = match seen.get_mut(value) {
                     Some(it) => it,
-                    None => seen.entry(value.as_ref().into()).or_default(),
+                    None => seen.entry(value.into()).or_default(),
                 };
                 it.bytes += row.load.bytes;
                 it.pages += u32::from(it.last.replace((number, row.page)) != Some((number, row.page)));
@@ -55,9 +55,9 @@ impl Profile {
                     neighbours += 1.0;
                     changes += f64::from(previous.1 != *value);
                 }
-                trend.extend(magnitude(key_type, &value));
+                trend.extend(magnitude(key_type, value));
                 previous.0 = row.page;
-                value.as_ref().clone_into(&mut previous.1);
+                value.clone_into(&mut previous.1);
             }
             rising_rows += trend.correlation() * trend.count / batch.chance;
         }

@@ -4,13 +4,14 @@
 //! no publication.
 
 use crate::advisor::shards::Source;
-use crate::error::{Error, Result};
-use crate::pg::copy::{Format, Reader};
+use crate::error::{Context, Error, Result};
 use crate::pg::sql;
 use crate::plan::TableName;
+use futures_util::TryStreamExt;
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
+use tokio_postgres::SimpleQueryMessage;
 use tokio_postgres::error::SqlState;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -54,10 +55,11 @@ pub async fn watch(source: &Source, columns: &BTreeMap<&TableName, &String>, len
     while watched.seconds < length.as_secs_f64() && watched.changes < MOST_CHANGES {
         sleep_until((Instant::now() + POLL).min(began + length)).await;
         watched.seconds = began.elapsed().as_secs_f64();
-        let mut reader = Reader::open(&session, &changes, Format::Binary).await?;
-        while let Some(row) = reader.next().await? {
-            let line = Format::Binary.value(Format::Binary.fields(&row)?, 0)?.unwrap_or_default();
-            watched.count(&String::from_utf8_lossy(&line), columns);
+        let mut lines = std::pin::pin!(session.client().simple_query_raw(&changes).await.context(session.place())?);
+        while let Some(line) = lines.try_next().await.context(session.place())? {
+            if let SimpleQueryMessage::Row(line) = line {
+                watched.count(line.get(0).unwrap_or_default(), columns);
+            }
         }
     }
     session.batch(&format!("SELECT pg_drop_replication_slot({slot})")).await?;

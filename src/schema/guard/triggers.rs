@@ -196,23 +196,27 @@ async fn reconcile(mv: &Move, shard: ShardId, layout: &Layout, duty: Duty<'_>, e
     for row in mv.session(shard).query(include_str!("triggers.sql"), &[]).await? {
         present.entry(sql::qualified(row.get(0), row.get(1))).or_default().insert(row.get(2), row.get(3));
     }
+    let mut changes = Vec::new();
     for table in wanted.keys().chain(present.keys().filter(|_| everywhere)).collect::<BTreeSet<_>>() {
         let (wanted, present) =
             (wanted.get(table).map_or(&[][..], Vec::as_slice), present.get(table).cloned().unwrap_or_default());
         let surplus = present.keys().filter(|name| wanted.iter().all(|trigger| trigger.name != *name));
         let missing = wanted.iter().filter(|trigger| present.get(trigger.name) != Some(&trigger.digest()));
         let statements = surplus
-            .map(|name| format!("DROP TRIGGER {} ON {table}", sql::ident(name)))
+            .map(|name| format!("DROP TRIGGER IF EXISTS {} ON {table}", sql::ident(name)))
             .chain(missing.map(|trigger| trigger.create(table)));
         let statements = sql::join(statements, ";");
-        if !statements.is_empty() {
-            match mv.alter(shard, table, &statements).await {
-                // A table that was dropped or changed must not keep the move from ending.
-                Err(error) if matches!(duty, Duty::Settled(_)) && error.is_undefined() => {
-                    tracing::warn!("{error}; {table} keeps the guards that it has")
-                }
-                altered => altered?,
-            }
+        changes.extend((!statements.is_empty()).then(|| (table.clone(), statements)));
+    }
+    match mv.alter_all(shard, &changes).await {
+        // A table that was dropped or changed must not keep the move from ending.
+        Err(error) if matches!(duty, Duty::Settled(_)) && error.is_undefined() => {}
+        altered => return altered,
+    }
+    for (table, statements) in &changes {
+        match mv.alter(shard, table, statements).await {
+            Err(error) if error.is_undefined() => tracing::warn!("{error}; {table} keeps the guards that it has"),
+            altered => altered?,
         }
     }
     Ok(())

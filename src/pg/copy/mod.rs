@@ -1,16 +1,17 @@
 //! COPY's framing. Rows pass through as bytes; only their boundaries are read.
 
-use super::Session;
-use crate::error::{Context, Error, Result};
-use bytes::{Buf, Bytes, BytesMut};
-use futures_util::{SinkExt, StreamExt};
+mod reader;
+mod writer;
+
+pub use reader::Reader;
+pub use writer::Writer;
+
+use crate::error::{Error, Result};
+use bytes::Buf;
 use std::borrow::Cow;
-use std::pin::Pin;
-use tokio_postgres::{CopyInSink, CopyOutStream};
 
 const HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const TRAILER: &[u8] = b"\xff\xff";
-const SEND_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -31,6 +32,7 @@ impl Format {
     }
 
     /// The fields of a row, without the framing around them all.
+    #[inline]
     pub fn fields(self, row: &[u8]) -> Result<&[u8]> {
         match self {
             Self::Binary => row.get(2..),
@@ -40,6 +42,7 @@ impl Format {
     }
 
     /// Splits [`Self::fields`] into the first `count`, still framed, and the rest.
+    #[inline]
     pub fn split(self, fields: &[u8], count: usize) -> Result<(&[u8], &[u8])> {
         match self {
             Self::Binary => {
@@ -70,6 +73,7 @@ impl Format {
     }
 
     /// The value of one of [`Self::fields`]; `None` is NULL.
+    #[inline]
     pub fn value(self, fields: &[u8], index: usize) -> Result<Option<Cow<'_, [u8]>>> {
         let (field, _) = self.split(self.split(fields, index)?.1, 1)?;
         Ok(match self {
@@ -101,80 +105,6 @@ fn unescape(field: &[u8]) -> Vec<u8> {
         });
     }
     value
-}
-
-/// The rows of a query. The server sends each in a message of its own.
-pub struct Reader<'a> {
-    session: &'a Session,
-    stream: Pin<Box<CopyOutStream>>,
-    format: Format,
-    header_due: bool,
-}
-
-impl<'a> Reader<'a> {
-    pub async fn open(session: &'a Session, query: &str, format: Format) -> Result<Self> {
-        let sql = format!("COPY ({query}) TO STDOUT {}", format.option());
-        let stream = Box::pin(session.client().copy_out(sql.as_str()).await.context(session.place())?);
-        Ok(Self { session, stream, format, header_due: format == Format::Binary })
-    }
-
-    pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        while let Some(message) = self.stream.next().await {
-            let mut row = message.context(self.session.place())?;
-            if std::mem::take(&mut self.header_due) {
-                if !row.starts_with(HEADER) {
-                    return Err(garbled());
-                }
-                row.advance(HEADER.len());
-            }
-            if self.format == Format::Text || row != TRAILER {
-                return Ok(Some(row));
-            }
-        }
-        Ok(None)
-    }
-}
-
-/// Loads rows that a [`Reader`] of the same format gave.
-pub struct Writer<'a> {
-    session: &'a Session,
-    sink: Pin<Box<CopyInSink<Bytes>>>,
-    format: Format,
-    buffer: BytesMut,
-}
-
-impl<'a> Writer<'a> {
-    /// `into` is a table with its list of columns.
-    pub async fn open(session: &'a Session, into: &str, format: Format) -> Result<Self> {
-        let sql = format!("COPY {into} FROM STDIN {}", format.option());
-        let sink = Box::pin(session.client().copy_in(sql.as_str()).await.context(session.place())?);
-        let buffer = BytesMut::from(if format == Format::Binary { HEADER } else { &[] });
-        Ok(Self { session, sink, format, buffer })
-    }
-
-    /// Buffers a row, and says whether it is time to [`Self::send`].
-    pub fn push(&mut self, row: &[u8]) -> bool {
-        self.buffer.extend_from_slice(row);
-        self.buffer.len() >= SEND_BYTES
-    }
-
-    pub fn buffered(&self) -> u64 {
-        self.buffer.len() as u64
-    }
-
-    pub async fn send(&mut self) -> Result<()> {
-        let full = std::mem::replace(&mut self.buffer, BytesMut::with_capacity(SEND_BYTES + 4096));
-        self.sink.send(full.freeze()).await.context(self.session.place())
-    }
-
-    /// Returns the number of rows loaded.
-    pub async fn finish(mut self) -> Result<u64> {
-        if self.format == Format::Binary {
-            self.push(TRAILER);
-        }
-        self.send().await?;
-        self.sink.as_mut().finish().await.context(self.session.place())
-    }
 }
 
 #[cfg(test)]

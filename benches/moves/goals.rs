@@ -1,0 +1,117 @@
+//! Each phase of a split in four, and a fifth shard for a ring, beside every peer.
+
+use crate::chart::{self, Phase};
+use crate::rig::{self, CHECKOUT, Move, Rig};
+use crate::subscriptions::{self, Subscriptions};
+use crate::tool::{CATCH_UP, Tool};
+use crate::{medians, peers, seconds, table};
+use reshard::error::Result;
+
+const MD5: &str = "('x' || left(md5(t::text), 16))::bit(64)::bigint";
+
+pub async fn run(rig: &Rig) -> Result<()> {
+    let [copy, plain, verify, md5, hashtext, verify_floor, catch_up, applied, copy_cpu, verify_cpu, catch_up_cpu] =
+        medians(async || split(rig).await).await?;
+    let [indexes_last, pipes, pgcopydb, copy_floor] = medians(async || hand_tuned(rig).await).await?;
+    let [added, everything] = medians(async || add_a_shard(rig).await).await?;
+    let phases = [
+        Phase {
+            name: "copy",
+            ours: copy,
+            peers: vec![
+                ("subscriptions", plain),
+                ("pgcopydb, unsplit", pgcopydb),
+                ("binary psql pipes", pipes),
+                ("subscriptions, indexes last", indexes_last),
+            ],
+            floor: Some(copy_floor),
+        },
+        Phase { name: "catch-up", ours: catch_up, peers: vec![("subscriptions", applied)], floor: None },
+        Phase {
+            name: "verify",
+            ours: verify,
+            peers: vec![("summed md5", md5), ("summed hashtext", hashtext)],
+            floor: Some(verify_floor),
+        },
+        Phase {
+            name: "add a fifth shard",
+            ours: added,
+            peers: vec![("reshard, to five new shards", everything)],
+            floor: None,
+        },
+    ];
+    table(&["phase", "reshard", "beside", "its time", "ratio"]);
+    for phase in &phases {
+        for (peer, time) in phase.others() {
+            println!("| {} | {:.2} s | {peer} | {time:.2} s | {:.2}× |", phase.name, phase.ours, time / phase.ours);
+        }
+    }
+    println!(
+        "\nCPU seconds of reshard: {copy_cpu:.2} a GB copied, {verify_cpu:.2} a GB verified, {catch_up_cpu:.2} for the catch-up"
+    );
+    if rig.scale == rig::SCALE {
+        std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/speed.svg"), chart::draw(&phases))?;
+    }
+    Ok(())
+}
+
+/// Both tools follow one source, and take turns.
+async fn split(rig: &Rig) -> Result<[f64; 11]> {
+    let (ours, theirs) = (rig.split("shop", "new"), rig.split("shop", "peer"));
+    rig.reset(&ours).await?;
+    rig.create(&theirs.fresh()).await?;
+    let (subscriptions, tool) = (Subscriptions::start(rig, &theirs, false).await?, Tool::new(rig, &ours)?);
+    let copy = tool.run(CATCH_UP).await?;
+    let verify = tool.run("verify").await?;
+    let md5 = seconds(peers::verify(&ours, MD5)).await?;
+    let hashtext = seconds(peers::verify(&ours, "hashtext(t::text)")).await?;
+    let floor = seconds(peers::read_all(&[&*ours.from.shards, &ours.to.shards].concat())).await?;
+    ours.check().await?;
+    theirs.check().await?;
+
+    rig.fall_behind(&ours.from.shards[0], CHECKOUT, rig.scale / 10).await?;
+    subscriptions::mark(&ours).await?;
+    let (applied, catch_up) = (subscriptions.catch_up().await?, tool.run(CATCH_UP).await?);
+    ours.check().await?;
+    theirs.check().await?;
+    let (plain, gigabytes) = (subscriptions.copy_seconds, verify.gigabytes());
+    subscriptions.remove().await?;
+    let cpu = [copy.cpu_seconds / gigabytes, verify.cpu_seconds / gigabytes];
+    Ok([
+        copy.seconds,
+        plain,
+        verify.seconds,
+        md5,
+        hashtext,
+        floor,
+        catch_up.seconds,
+        applied,
+        cpu[0],
+        cpu[1],
+        catch_up.cpu_seconds,
+    ])
+}
+
+async fn hand_tuned(rig: &Rig) -> Result<[f64; 4]> {
+    let mv = rig.split("shop", "peer");
+    rig.reset(&mv).await?;
+    let subscriptions = Subscriptions::start(rig, &mv, true).await?;
+    let indexes_last = subscriptions.copy_seconds;
+    subscriptions.remove().await?;
+    mv.check().await?;
+    rig.reset(&mv).await?;
+    let pipes = seconds(peers::pipes(rig, &mv.from.shards[0], &mv.to)).await?;
+    mv.check().await?;
+    Ok([indexes_last, pipes, peers::pgcopydb(rig).await?.unwrap_or(f64::NAN), peers::copy_floor(rig, &mv).await?])
+}
+
+async fn add_a_shard(rig: &Rig) -> Result<[f64; 2]> {
+    let mut times = [0.0; 2];
+    for (time, prefix) in times.iter_mut().zip(["old", "new"]) {
+        let mv = Move { data: "shop", from: rig.ring("old", 4).await?, to: rig.ring(prefix, 5).await? };
+        rig.reset(&mv).await?;
+        *time = Tool::new(rig, &mv)?.seconds(CATCH_UP).await?;
+        mv.check().await?;
+    }
+    Ok(times)
+}

@@ -1,0 +1,131 @@
+//! What a user would write by hand, and the least that the servers can do.
+
+use crate::rig::{Move, Placement, Rig, Shard, value};
+use crate::seconds;
+use crate::support::output;
+use reshard::demo::server::connect;
+use reshard::error::{Error, Result};
+use reshard::fleet::each;
+use std::process::Stdio;
+use tokio::process::Command;
+
+/// One section of the schema, as statements.
+pub async fn schema(rig: &Rig, source: &Shard, section: &str) -> Result<String> {
+    let dump = output(rig.program("pg_dump").args([
+        "--no-publications",
+        "--exclude-schema=reshard",
+        "--schema-only",
+        "--section",
+        section,
+        &source.url,
+    ]))
+    .await?;
+    let dump = String::from_utf8_lossy(&dump);
+    Ok(dump
+        .lines()
+        .filter(|line| !line.starts_with('\\') && !line.contains("reshard_guard"))
+        .collect::<Vec<_>>()
+        .join("\n"))
+}
+
+pub async fn create(shards: &[Shard], statements: &str) -> Result<()> {
+    each(shards, |shard| shard.run(statements)).await.map(drop)
+}
+
+async fn shares<'a>(source: &Shard, to: &'a Placement) -> Result<Vec<(String, String, &'a Shard)>> {
+    let share = |table: &String, (index, target)| {
+        (table.clone(), format!("COPY (SELECT * FROM {table} WHERE {} = {index}) TO", to.owner), target)
+    };
+    Ok(source
+        .tables()
+        .await?
+        .iter()
+        .flat_map(|table| to.shards.iter().enumerate().map(move |target| share(table, target)))
+        .collect())
+}
+
+/// A binary `psql` pipe for each table and target, all at once, and then the indexes.
+pub async fn pipes(rig: &Rig, source: &Shard, to: &Placement) -> Result<()> {
+    let (tables, indexes) = tokio::try_join!(schema(rig, source, "pre-data"), schema(rig, source, "post-data"))?;
+    create(&to.shards, &tables).await?;
+    each(shares(source, to).await?, async |(table, read, target)| {
+        let mut reading = rig.program("psql");
+        let mut reading = reading
+            .args(["-X", &source.url, "-c", &format!("{read} STDOUT (FORMAT binary)")])
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let rows: Stdio = reading.stdout.take().expect("a pipe").try_into()?;
+        output(
+            rig.program("psql")
+                .args(["-X", &target.url, "-c", &format!("COPY {table} FROM STDIN (FORMAT binary)")])
+                .stdin(rows),
+        )
+        .await?;
+        Ok(reading.wait().await?)
+    })
+    .await?;
+    create(&to.shards, &indexes).await
+}
+
+/// It cannot split, so it copies to one shard. `None` if it is not installed.
+pub async fn pgcopydb(rig: &Rig) -> Result<Option<f64>> {
+    if Command::new("pgcopydb").arg("--version").output().await.is_err() {
+        return Ok(None);
+    }
+    let (mv, folder) = (Move { to: rig.modulo("peer", 1), ..rig.split("shop", "peer") }, tempfile::tempdir()?);
+    rig.reset(&mv).await?;
+    let mut clone = Command::new("pgcopydb");
+    clone
+        .args(["clone", "--source", &mv.from.shards[0].url, "--target", &mv.to.shards[0].url, "--dir"])
+        .arg(folder.path().join("work"));
+    let path = std::env::var("PATH").unwrap_or_default();
+    let time = seconds(output(clone.env("PATH", format!("{}:{path}", rig.servers[0].programs().display())))).await?;
+    mv.check().await.map(|()| Some(time))
+}
+
+/// The servers alone: the source reads each table once, and the targets load files and build their indexes.
+pub async fn copy_floor(rig: &Rig, mv: &Move) -> Result<f64> {
+    rig.reset(mv).await?;
+    let (source, mut loads) = (&mv.from.shards[0], Vec::new());
+    for (table, read, target) in shares(source, &mv.to).await? {
+        let file = rig.servers[0].write(&format!("{table}.{}", target.name), "")?;
+        source.run(&format!("{read} '{}' (FORMAT binary)", file.display())).await?;
+        loads.push((target, format!("COPY {table} FROM '{}' (FORMAT binary)", file.display())));
+    }
+    create(&mv.to.shards, &schema(rig, source, "pre-data").await?).await?;
+    let indexes = schema(rig, source, "post-data").await?;
+    let time = seconds(async {
+        tokio::try_join!(read_all(&mv.from.shards), each(&loads, |(target, load)| target.run(load)))?;
+        create(&mv.to.shards, &indexes).await
+    });
+    let time = time.await?;
+    mv.check().await.map(|()| time)
+}
+
+/// Binary COPY of every table, sent nowhere.
+pub async fn read_all(shards: &[Shard]) -> Result<()> {
+    let on_shard = async |shard: &Shard| {
+        each(shard.tables().await?, async |table| {
+            shard.run(&format!("COPY {table} TO '/dev/null' (FORMAT binary)")).await
+        })
+        .await
+    };
+    each(shards, on_shard).await.map(drop)
+}
+
+/// Sums a hash of each row's text on every shard at once, and compares the two sides.
+pub async fn verify(mv: &Move, hash: &str) -> Result<()> {
+    let side = async |placement: &Placement| {
+        let sums = each(&placement.shards, async |shard| {
+            let sum = async |table| {
+                let sum =
+                    value(&connect(&shard.url).await?, &format!("SELECT sum({hash})::text FROM {table} t")).await?;
+                Ok(sum.parse::<i128>().expect("a whole number"))
+            };
+            each(shard.tables().await?, sum).await
+        });
+        Ok::<_, Error>(sums.await?.into_iter().flatten().sum::<i128>())
+    };
+    let (from, to) = tokio::try_join!(side(&mv.from), side(&mv.to))?;
+    if from == to { Ok(()) } else { Err(Error::failed("the sums differ")) }
+}
