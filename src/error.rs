@@ -68,6 +68,11 @@ impl Error {
         Self::new(Kind::Blocked, message)
     }
 
+    /// For an error that has come before anything was changed.
+    pub fn into_refusal(self) -> Self {
+        Self::refused(self.with_remedy().message)
+    }
+
     pub fn with_report(mut self, report: &impl Serialize) -> Self {
         self.report = Some(serde_json::json!(report));
         self
@@ -99,6 +104,40 @@ impl Error {
             (None, None) if error.is_closed() => Self::passing(error.to_string()),
             (None, None) => Self::failed(error.to_string()),
         }
+    }
+
+    /// What to do about an error that a server or the network gave, since those say only what happened.
+    pub fn remedy(&self) -> Option<&'static str> {
+        let code = self.sqlstate.as_deref().unwrap_or_default();
+        Some(match code {
+            "28P01" => "Correct the role or its password: in the plan, PGPASSWORD or ~/.pgpass.",
+            "28000" => {
+                "Correct the role in the plan, or let it in: it needs LOGIN, and a line in the server's pg_hba.conf."
+            }
+            "3D000" => "Create the database, or correct its name in the plan.",
+            "42501" => "Grant the role that right; `reshard check --sql` lists all that a move needs.",
+            "53100" => "Make room on the server's disk, and run the command again.",
+            "53300" => "Free some connections or raise max_connections, and run the command again.",
+            "53400" => "Raise that limit on the server, and run the command again.",
+            "55P03" | "40P01" => "End the transaction that holds the lock, and run the command again.",
+            "RS002" => "Run the command again, and it will wait for that driver.",
+            _ if self.cause == Cause::Connection => {
+                "See that the server is up, and that its address is right and in reach. Then run the command again."
+            }
+            "" => return None,
+            _ if self.kind == Kind::Failed => {
+                "Run the command again to resume. If it recurs, the server's log says more."
+            }
+            _ => "Put that right on the server, and run the command again.",
+        })
+    }
+
+    /// An indented line is a remedy, so one that has its own keeps it.
+    pub fn with_remedy(mut self) -> Self {
+        if let Some(remedy) = self.remedy().filter(|_| !self.message.contains("\n    ")) {
+            self.message = format!("{}\n    {remedy}", self.message);
+        }
+        self
     }
 
     pub fn is(&self, state: &SqlState) -> bool {

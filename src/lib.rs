@@ -5,6 +5,7 @@ pub mod demo;
 
 pub mod advisor;
 pub mod driver;
+pub mod monitor;
 
 pub mod cutover;
 pub mod preflight;

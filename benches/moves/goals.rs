@@ -61,8 +61,8 @@ async fn split(rig: &Rig) -> Result<[f64; 11]> {
     rig.reset(&ours).await?;
     rig.create(&theirs.fresh()).await?;
     let (subscriptions, tool) = (Subscriptions::start(rig, &theirs, false).await?, Tool::new(rig, &ours)?);
-    let copy = tool.run(CATCH_UP).await?;
-    let verify = tool.run("verify").await?;
+    let copy = tool.timed(CATCH_UP).await?;
+    let verify = tool.timed("verify").await?;
     let md5 = seconds(peers::verify(&ours, MD5)).await?;
     let hashtext = seconds(peers::verify(&ours, "hashtext(t::text)")).await?;
     let floor = seconds(peers::read_all(&[&*ours.from.shards, &ours.to.shards].concat())).await?;
@@ -71,7 +71,7 @@ async fn split(rig: &Rig) -> Result<[f64; 11]> {
 
     rig.fall_behind(&ours.from.shards[0], CHECKOUT, rig.scale / 10).await?;
     subscriptions::mark(&ours).await?;
-    let (applied, catch_up) = (subscriptions.catch_up().await?, tool.run(CATCH_UP).await?);
+    let (applied, catch_up) = (subscriptions.catch_up().await?, tool.timed(CATCH_UP).await?);
     ours.check().await?;
     theirs.check().await?;
     let (plain, gigabytes) = (subscriptions.copy_seconds, verify.gigabytes());

@@ -52,7 +52,9 @@ async fn medians<const N: usize>(run: impl AsyncFn() -> Result<[f64; N]>) -> Res
     Ok(std::array::from_fn(|index| support::median(runs.iter().map(|run| run[index]).collect())))
 }
 
+/// Like every timing, it first lets the disk finish what earlier work has left.
 async fn seconds<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
+    nix::unistd::sync();
     let began = std::time::Instant::now();
     work.await.map(|_| began.elapsed().as_secs_f64())
 }

@@ -25,7 +25,12 @@ pub async fn under_load(rig: &Rig) -> Result<()> {
     let tool = Tool::new(rig, &mv)?;
     tool.run("run --until reads-switched").await?;
     let (_driver, failed) = (tool.driver().await?, |error: reshard::router::Error| Error::failed(error.to_string()));
-    let router = Router::connect(&mv.from.shards[0].url).await.map_err(failed)?;
+    let shards = mv.from.shards.iter().chain(&mv.to.shards);
+    let router = shards
+        .fold(Router::builder(), |router, shard| router.shard(&shard.name, &shard.url))
+        .connect()
+        .await
+        .map_err(failed)?;
     let (slowest_ms, checkouts, done) = (Cell::new(0.0_f64), Cell::new(0), Cell::new(false));
     let write = async |_| {
         while !done.get() {

@@ -14,7 +14,8 @@ pub const SCALE: u64 = 1_000_000;
 pub const SERVERS: usize = 9;
 pub const CHECKOUT: &str = include_str!("../shop.pgbench");
 /// Logical replication starts a worker only every `wal_retrieve_retry_interval`, which would count against it.
-const SETTINGS: &str = "shared_buffers = 512MB\nmax_wal_size = 8GB\nwal_retrieve_retry_interval = 10ms
+/// Autovacuum would fall on whichever tool came next.
+const SETTINGS: &str = "shared_buffers = 512MB\nmin_wal_size = 2GB\nmax_wal_size = 8GB\nautovacuum = off\nwal_retrieve_retry_interval = 10ms
     max_replication_slots = 40\nmax_wal_senders = 40\nmax_logical_replication_workers = 30\nmax_worker_processes = 40
     max_connections = 200\nmax_locks_per_transaction = 256";
 
@@ -76,6 +77,12 @@ impl Rig {
         let rig =
             Self { servers: each(0..SERVERS, |_| Server::start(SETTINGS)).await?, scale, folder: tempfile::tempdir()? };
         rig.load("shop", SHOP_SQL.as_ref(), scale).await?;
+        // A server is slow the first time that it fills its buffers and its log's files.
+        let warm_up = format!(
+            "CREATE TABLE warm AS SELECT repeat('x', 1000) FROM generate_series(1, {}); DROP TABLE warm",
+            scale.min(SCALE) / 2
+        );
+        each(0..SERVERS, async |server| rig.database(server, "postgres").run(&warm_up).await).await?;
         println!("{}; scale {scale}", value(&connect(&rig.database(0, "shop").url).await?, "SELECT version()").await?);
         Ok(rig)
     }
@@ -104,12 +111,11 @@ impl Rig {
         Shard { name: name.to_owned(), server, url: self.servers[server].url(name) }
     }
 
-    /// Shards `old`, `new` and `peer` have a server each, as far as those go.
+    /// Each has a server to itself, as far as those go. Shards `new` and `peer` share theirs.
     pub fn modulo(&self, prefix: &str, count: usize) -> Placement {
         let server = |index: usize| match prefix {
             "old" => index % SERVERS,
-            "new" => SERVERS - 1 - index % (SERVERS - 1),
-            _ => 1 + index % (SERVERS - 1),
+            _ => SERVERS - 1 - index % (SERVERS - 1),
         };
         Placement {
             shards: (0..count).map(|index| self.database(server(index), &format!("{prefix}{index}"))).collect(),

@@ -24,6 +24,7 @@ impl Subscriptions {
     pub async fn start(rig: &Rig, mv: &Move, indexes_last: bool) -> Result<Self> {
         let (first, fresh) = (&mv.from.shards[0], mv.fresh());
         let (tables, pairs) = (first.tables().await?, pairs(mv).await?);
+        nix::unistd::sync();
         let began = std::time::Instant::now();
         let (before, after) = tokio::try_join!(schema(rig, first, "pre-data"), schema(rig, first, "post-data"))?;
         create(&fresh, &format!("{before};\n{}", if indexes_last { "" } else { &after })).await?;

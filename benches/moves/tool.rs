@@ -98,7 +98,12 @@ impl Tool {
     }
 
     pub async fn seconds(&self, arguments: &str) -> Result<f64> {
-        Ok(self.run(arguments).await?.seconds)
+        Ok(self.timed(arguments).await?.seconds)
+    }
+
+    pub async fn timed(&self, arguments: &str) -> Result<Ran> {
+        nix::unistd::sync();
+        self.run(arguments).await
     }
 
     /// The median pause of some switches and rollbacks, with no writers.

@@ -55,7 +55,7 @@ pub async fn data(rig: &Rig) -> Result<()> {
         let [copy, peer, verify, cpu] = medians(async || {
             rig.reset(&ours).await?;
             let tool = Tool::new(rig, &ours)?;
-            let (copy, verify) = (tool.run(CATCH_UP).await?, tool.run("verify").await?);
+            let (copy, verify) = (tool.timed(CATCH_UP).await?, tool.timed("verify").await?);
             ours.check().await?;
             Ok([copy.seconds, subscribe(rig, &theirs).await?, verify.seconds, copy.cpu_seconds / verify.gigabytes()])
         })
@@ -181,7 +181,7 @@ pub async fn growth(rig: &Rig) -> Result<()> {
         let [copy, verify, memory, cpu] = medians(async || {
             rig.reset(&mv).await?;
             let tool = Tool::new(rig, &mv)?;
-            let (copy, verify) = (tool.run(CATCH_UP).await?, tool.run("verify").await?);
+            let (copy, verify) = (tool.timed(CATCH_UP).await?, tool.timed("verify").await?);
             mv.check().await?;
             Ok([copy.seconds, verify.seconds, copy.peak_mb.max(verify.peak_mb), copy.cpu_seconds / verify.gigabytes()])
         })

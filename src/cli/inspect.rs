@@ -1,18 +1,19 @@
 //! The commands that only read: `check` and the dry run.
 
 use super::report::{self, Output};
+use crate::catalog::Layout;
 use crate::driver::footprint::footprint;
 use crate::error::{Error, Result};
 use crate::fleet::Fleet;
 use crate::placement::Side;
 use crate::preflight::{self, Cleared, Survey};
-use crate::state::{Record, Stage, Store};
+use crate::state::{Stage, State, Store};
 use crate::verify::Comparison;
 use serde_json::json;
 
 enum Checked {
     New(Cleared),
-    Started(Record),
+    Started(State, Layout),
 }
 
 /// Preflight for a move that has not started; for one that has, whether the shards agree on their tables.
@@ -22,7 +23,7 @@ async fn preflight(fleet: &Fleet, loaded_targets_allowed: bool) -> Result<Checke
     let record = if let Ok(store) = &store { store.load().await? } else { None };
     let Some(record) = record else {
         let cleared = preflight::before_start(fleet, loaded_targets_allowed).await?;
-        return store.map(|_| Checked::New(cleared)).map_err(|unreachable| Error::refused(unreachable.message));
+        return store.map(|_| Checked::New(cleared)).map_err(Error::into_refusal);
     };
     if record.state.streams() {
         Survey::under_way(&fleet.with_new(&record.layout.new_shards), &record.layout, &record.state)
@@ -30,17 +31,17 @@ async fn preflight(fleet: &Fleet, loaded_targets_allowed: bool) -> Result<Checke
             .agreed_layout()
             .await?;
     }
-    Ok(Checked::Started(record))
+    Ok(Checked::Started(record.state, record.layout))
 }
 
 pub async fn check(fleet: &Fleet, sql: bool) -> Result<Output> {
     let name = &fleet.plan.name;
     let cleared = match preflight(fleet, false).await? {
         Checked::New(cleared) => cleared,
-        Checked::Started(_) if sql => {
+        Checked::Started(..) if sql => {
             return Err(Error::refused(format!("{name} has started, and --sql is for a move that has not")));
         }
-        Checked::Started(Record { state, .. }) => {
+        Checked::Started(state, _) => {
             return Ok(Output {
                 text: format!("{name} has started, and is in phase {}.", state.phase()),
                 fields: json!({ "problems": [], "warnings": [] }),
@@ -67,10 +68,10 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
         Checked::New(cleared) => {
             (Side::From, cleared.layout, cleared.warnings, cleared.loaded, "A move starts only with empty targets.")
         }
-        Checked::Started(Record { state, .. }) if state.stage > Stage::WritesSwitched => {
+        Checked::Started(state, _) if state.stage > Stage::WritesSwitched => {
             return Err(Error::refused(format!("the move is in phase {}, and has no flows left", state.phase())));
         }
-        Checked::Started(Record { state, layout, .. }) => {
+        Checked::Started(state, layout) => {
             let targets = fleet
                 .with_new(&layout.new_shards)
                 .topology()

@@ -7,6 +7,8 @@ mod confirm;
 mod draw;
 mod forecast;
 mod inspect;
+mod logs;
+mod manual;
 mod planner;
 mod progress;
 mod report;
@@ -14,15 +16,18 @@ mod route;
 mod sources;
 mod status;
 mod steer;
+mod watch;
 
 use crate::driver::{self, watchdog};
 use crate::error::{Context, Error, Result};
 use crate::fleet::Fleet;
+use crate::monitor::serve;
 use crate::plan::{MAX_PLAN_BYTES, Plan};
 use crate::state::{Phase, Wish};
 use args::{Cli, Command, PlanFile, Switch};
 use clap::Parser;
 use indicatif::ProgressBar;
+use logs::LogFormat;
 use report::Output;
 use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
@@ -32,30 +37,39 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub async fn main() -> ExitCode {
     let cli = Cli::parse();
-    let bar = progress::init();
+    let bar = logs::init(cli.log_format);
     let result = match &cli.command {
         // It needs no address, and writes its own output.
         Command::Route { plan, keys } => read_text(&plan.path)
             .and_then(|text| Plan::unexpanded(&text, &plan.path.display().to_string()))
             .and_then(|plan| route::run(&plan.topology, keys, cli.json))
             .map(|()| None),
+        Command::Status { plan, watch: true } => async { watch::run(&open(plan, &bar)?.0).await.map(|()| None) }.await,
         _ => run(&cli, &bar).await.map(Some),
     };
     bar.finish_and_clear();
-    // A reader that has gone away changes nothing about the outcome.
-    match result {
-        Ok(None) => ExitCode::SUCCESS,
-        Ok(Some(output)) => {
-            drop(writeln!(io::stdout(), "{}", if cli.json { output.json(true).to_string() } else { output.text }));
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            drop(writeln!(io::stderr(), "error: {error}"));
-            if cli.json {
-                drop(writeln!(io::stdout(), "{}", Output::of_error(&error).json(false)));
-            }
-            ExitCode::from(error.kind as u8)
-        }
+    let printed = result.and_then(|output| match output {
+        Some(output) => print(&if cli.json { output.json(true).to_string() } else { output.text }),
+        None => Ok(()),
+    });
+    let Err(error) = printed.map_err(Error::with_remedy) else { return ExitCode::SUCCESS };
+    match cli.log_format {
+        LogFormat::Text => drop(writeln!(io::stderr(), "error: {error}")),
+        LogFormat::Json => tracing::error!(exit_code = error.kind as u8, "{error}"),
+    }
+    if cli.json {
+        drop(print(&Output::of_error(&error).json(false).to_string()));
+    }
+    ExitCode::from(error.kind as u8)
+}
+
+/// A reader that has gone away changes nothing about the outcome.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::failed(format!(
+            "the command has done its work, and cannot write its output: {error}; send that elsewhere"
+        ))),
+        _ => Ok(()),
     }
 }
 
@@ -81,7 +95,11 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
             confirm::uninstall(&fleet, cli.yes)?;
             return driver::uninstall(&fleet).await.map(report::uninstalled);
         }
-        Command::Status { ref plan, watch } => return status::show(&open(plan, bar)?.0, &plan.path, watch).await,
+        Command::Status { ref plan, .. } => return status::show(&open(plan, bar)?.0).await,
+        Command::History { ref plan, last } => return status::history(&open(plan, bar)?.0, last).await,
+        Command::Completions { shell } => return Ok(manual::completions(shell)),
+        Command::Man { ref folder } => return manual::man(folder.as_deref()),
+        Command::Schema => return Ok(manual::schema()),
         Command::Run { ref plan, until, .. } => (plan, until.map_or(Wish::Run, Wish::Reach)),
         Command::Verify { ref plan, repair } => (plan, Wish::Verify { repair }),
         Command::Switch(Switch::Reads(ref plan)) => (plan, Wish::SwitchReads),
@@ -93,6 +111,10 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
         Command::Abort { ref plan, force } => (plan, Wish::Abort { force }),
     };
     let (fleet, _shown) = open(plan, bar)?;
+    let _served = match &cli.command {
+        Command::Run { listen: Some(address), .. } => Some(serve::start(&fleet, address).await?),
+        _ => None,
+    };
     let warnings = confirm::wish(&fleet, wish, cli.yes).await?;
     let (stop, _listening) = stop_on_signal()?;
     let granted = driver::grant(&fleet, wish, &stop).await?;
@@ -106,7 +128,7 @@ async fn run(cli: &Cli, bar: &ProgressBar) -> Result<Output> {
     if granted.drove && phase == Phase::ReadsSwitched {
         tracing::warn!("reads fall back to `[from]` while no driver runs");
     }
-    let mut output = report::answer(&fleet.plan.name, wish, &granted.answer, &plan.path)?;
+    let mut output = report::answer(&fleet.plan, wish, &granted.answer)?;
     output.fields["warnings"] = serde_json::json!(warnings);
     Ok(output)
 }
@@ -116,6 +138,7 @@ fn read_text(file: &std::path::Path) -> Result<String> {
     let mut text = String::new();
     let unreadable = |error: io::Error| match error.kind() {
         io::ErrorKind::InvalidData => Error::usage("a plan must be saved as UTF-8"),
+        io::ErrorKind::NotFound => Error::usage("there is no such file; name a plan, or write one with `reshard plan`"),
         _ => Error::usage(error.to_string()),
     };
     let read = std::fs::File::open(file).and_then(|file| file.take(MAX_PLAN_BYTES + 1).read_to_string(&mut text));

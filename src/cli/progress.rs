@@ -1,47 +1,14 @@
-//! Progress and logs on stderr: a bar on a terminal, and plain lines elsewhere.
+//! Progress on stderr: a bar on a terminal, and plain lines elsewhere.
 
 use super::report::{count, size};
 use crate::fleet::{Progress, Reading};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use std::io::{self, Write};
 use std::time::{Duration, Instant};
-use tracing_subscriber::EnvFilter;
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_A_LINE: u64 = 25;
 /// While there is nothing but the lag to tell.
 const TICKS_AN_IDLE_LINE: u64 = 300;
-
-/// Sends logs to stderr, clear of the bar that it returns.
-pub fn init() -> ProgressBar {
-    let bar = ProgressBar::no_length();
-    let above = AboveBar(bar.clone());
-    let filter = EnvFilter::try_from_env("RESHARD_LOG").unwrap_or_else(|_| EnvFilter::new("reshard=info"));
-    let clock: fn(&mut tracing_subscriber::fmt::format::Writer) -> std::fmt::Result =
-        |line| write!(line, "{:.3}", jiff::Timestamp::now());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_timer(clock)
-        .with_writer(move || above.clone())
-        .init();
-    bar
-}
-
-#[derive(Clone)]
-struct AboveBar(ProgressBar);
-
-impl Write for AboveBar {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        // A log that nobody reads must not stop a move.
-        drop(self.0.suspend(|| io::stderr().write_all(line)));
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 /// All of a reading but its activity, such as "12,000 rows, 3.1 MB, lag 0.02 s".
 pub fn describe(reading: &Reading, pace: &[String]) -> String {
@@ -50,7 +17,6 @@ pub fn describe(reading: &Reading, pace: &[String]) -> String {
     parts.extend((reading.bytes > 0).then(|| size(reading.bytes)));
     parts.extend_from_slice(pace);
     parts.extend(reading.lag_seconds.map(|lag| format!("lag {lag:.2} s")));
-    parts.extend(reading.held.as_ref().filter(|_| reading.activity != "streaming").map(|why| format!("held: {why}")));
     parts.join(", ")
 }
 
@@ -79,6 +45,8 @@ pub async fn show(progress: Progress, bar: ProgressBar) {
                 Duration::from_secs_f64(seconds * reading.total.saturating_sub(reading.done) as f64 / done as f64);
             pace.push(format!("{:#} left", HumanDuration(left)));
         }
+        let held = reading.held.as_deref().filter(|_| reading.activity != "streaming");
+        pace.extend(held.map(|why| format!("held: {}", why.replace("\n   ", ":"))));
         let message = describe(&reading, &pace);
         if !bar.is_hidden() {
             bar.set_style(style(if reading.total > 0 {

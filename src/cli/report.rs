@@ -2,13 +2,14 @@
 
 use crate::demo::Outcome;
 use crate::error::{Error, Result};
-use crate::state::{Answer, Phase, Wish};
+use crate::monitor::next_command;
+use crate::plan::Plan;
+use crate::state::{Answer, Wish};
 use crate::verify::Report;
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use std::path::Path;
 
 /// One result, for people and for programs.
 pub struct Output {
@@ -38,16 +39,6 @@ pub fn count(number: u64, noun: &str) -> String {
 /// In the units of `[throttle]`.
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
-}
-
-pub fn next_command(phase: Phase, plan: &Path) -> Option<String> {
-    let plan = plan.display();
-    Some(match phase {
-        Phase::New | Phase::Copying | Phase::CatchingUp | Phase::Verifying => format!("reshard run {plan}"),
-        Phase::Verified | Phase::ReadsSwitched => format!("reshard switch writes {plan}"),
-        Phase::WritesSwitched => format!("reshard complete {plan}, or reshard rollback {plan}"),
-        Phase::Completed | Phase::Aborted => return None,
-    })
 }
 
 pub fn flows(report: &Report) -> String {
@@ -86,15 +77,15 @@ pub fn uninstalled(shards: Vec<String>) -> Output {
     Output { text, fields: json!({ "shards": shards }) }
 }
 
-pub fn answer(name: &str, wish: Wish, answer: &Answer, plan: &Path) -> Result<Output> {
+pub fn answer(plan: &Plan, wish: Wish, answer: &Answer) -> Result<Output> {
     let (mut lines, mut fields) = (Vec::new(), answer.verification.clone().unwrap_or_default());
     if !fields.is_null() {
         lines.push(flows(&serde_json::from_value(fields.clone())?));
     }
     lines.extend(answer.pause_ms.map(|pause| format!("Writes of moving keys were paused for {pause:.1} ms.")));
     lines.extend((wish == Wish::Rehearse).then(|| "That was a rehearsal: writes are where they were.".to_owned()));
-    lines.push(format!("{name} is in phase {}.", answer.phase));
-    lines.extend(next_command(answer.phase, plan).map(|command| format!("Next: {command}")));
+    lines.push(format!("{} is in phase {}.", plan.name, answer.phase));
+    lines.extend(next_command(answer.phase, &plan.path).map(|command| format!("Next: {command}")));
     fields["phase"] = json!(answer.phase);
     fields["epoch"] = json!(answer.epoch);
     fields["pause_ms"] = json!(answer.pause_ms.unwrap_or(0.0));

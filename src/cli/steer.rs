@@ -1,6 +1,6 @@
 //! `reshard pause`, `resume` and `throttle`.
 
-use super::report::{Output, size};
+use super::report::Output;
 use crate::driver;
 use crate::error::{Error, Result};
 use crate::fleet::Fleet;
@@ -42,7 +42,7 @@ async fn under_way(fleet: &Fleet) -> Result<(Store, Record)> {
 }
 
 pub async fn pause(fleet: &Fleet, paused: bool) -> Result<Output> {
-    under_way(fleet).await?.0.steer(json!({ "paused": paused })).await?;
+    under_way(fleet).await?.0.steer(json!({ "paused": paused }), if paused { "pause" } else { "resume" }).await?;
     let text = match paused {
         true => {
             "Copying, verifying and cleanup are paused until `reshard resume`. The stream goes on, so that no WAL piles up."
@@ -64,13 +64,7 @@ pub async fn throttle(fleet: &Fleet, limits: &Limits) -> Result<Output> {
         per_target: or(limits.per_target, now.per_target),
         total: or(limits.total, now.total),
     };
-    store.steer(json!({ "throttle": Override { rates, planned, at: jiff::Timestamp::now() } })).await?;
-    Ok(Output { text: format!("The throttle is {}.", describe(rates)), fields: json!({ "throttle": rates }) })
-}
-
-pub fn describe(rates: Rates) -> String {
-    let limits = [(rates.copy, "from each shard"), (rates.per_target, "to each shard"), (rates.total, "in all")];
-    let limits: Vec<_> =
-        limits.into_iter().filter_map(|(rate, what)| Some(format!("{}/s {what}", size(rate?.get())))).collect();
-    if limits.is_empty() { "off".to_owned() } else { limits.join(", ") }
+    let change = json!({ "throttle": Override { rates, planned, at: jiff::Timestamp::now() } });
+    store.steer(change, &format!("throttle {rates}")).await?;
+    Ok(Output { text: format!("The throttle is {rates}."), fields: json!({ "throttle": rates }) })
 }

@@ -75,16 +75,16 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
         if cleaned.replace(file.node) == Some(file.node) {
             return Ok(());
         }
-        mv.progress.update(|reading| reading.total += file.bytes_in(&(0..file.pages)));
+        mv.progress.expect(table, file.bytes_in(&(0..file.pages)));
         let mut left = 0..file.pages;
         while let Some(pages) = mv.throttle.next_range(shard, file, &mut left).await {
-            let bytes = file.bytes_in(&pages);
             let delete =
                 format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", sql::table(table), catalog::in_pages(&pages));
             let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
             let rows: u64 = session.json(&counted).await?;
             failpoint::reach("cleanup: one range");
-            mv.progress.update(|reading| (reading.rows, reading.done) = (reading.rows + rows, reading.done + bytes));
+            mv.progress.update(|reading| reading.rows += rows);
+            mv.progress.advance(table, file.bytes_in(&pages));
         }
     }
 }

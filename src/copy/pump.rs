@@ -64,6 +64,10 @@ impl Pump<'_> {
         let Self { mv, side, source, from, table } = self;
         let (format, cut, mut shortened, mut bytes) = (table.format(), columns.cut.len(), Vec::new(), 0);
         let (mut locator, mut meter) = (Locator::new(format), mv.meter(source));
+        let account = async |target, (rows, bytes)| {
+            mv.progress.deliver(source, target, rows);
+            mv.throttle.write(target, bytes).await
+        };
         while let Some(mut row) = from.next().await? {
             let mut receivers = 0..writers.len();
             if !table.is_reference() {
@@ -80,7 +84,7 @@ impl Pump<'_> {
             for index in receivers {
                 let writer = &mut writers[index];
                 if writer.push(row) {
-                    mv.throttle.write(targets[index].0, writer.buffered()).await?;
+                    account(targets[index].0, writer.buffered()).await?;
                     writer.send().await?;
                 }
             }
@@ -91,7 +95,7 @@ impl Pump<'_> {
         }
         meter.pay().await?;
         let finish = async |(writer, &(target, _)): (Writer, &(ShardId, _))| {
-            mv.throttle.write(target, writer.buffered()).await?;
+            account(target, writer.buffered()).await?;
             writer.finish().await
         };
         each(writers.into_iter().zip(targets), finish).await.map(|_| bytes)

@@ -78,7 +78,7 @@ async fn plan(mv: &Move, side: Side, source: ShardId, wanted: &Wanted) -> Result
     }
     let tables: Vec<_> = mv.layout.tables.iter().enumerate().filter(|(_, table)| table.fuzzy).collect();
     let files = catalog::files(mv.session(source), tables.iter().map(|(_, table)| &table.name)).await?;
-    let (mut jobs, mut done_bytes) = (VecDeque::new(), 0);
+    let mut jobs = VecDeque::new();
     for ((index, table), file) in tables.into_iter().zip(files) {
         let mut done = BTreeMap::new();
         for (&target, _) in wanted.iter().filter(|(_, tables)| tables.contains(&index)) {
@@ -96,18 +96,14 @@ async fn plan(mv: &Move, side: Side, source: ShardId, wanted: &Wanted) -> Result
             }
             done.insert(target, marks.into_iter().map(|(_, pages)| pages).collect::<Vec<_>>());
         }
-        for (pages, targets) in missing(file.pages, &done) {
-            if targets.is_empty() {
-                done_bytes += if done.is_empty() { 0 } else { file.bytes_in(&pages) };
-                continue;
+        for (pages, targets) in missing(file.pages, &done).into_iter().filter(|_| !done.is_empty()) {
+            mv.progress.expect(&table.name, file.bytes_in(&pages));
+            match targets.is_empty() {
+                true => mv.progress.advance(&table.name, file.bytes_in(&pages)),
+                false => jobs.push_back(Job { table: table.clone(), file, pages, targets }),
             }
-            jobs.push_back(Job { table: table.clone(), file, pages, targets });
         }
     }
-    mv.progress.update(|reading| {
-        reading.done += done_bytes;
-        reading.total += done_bytes + jobs.iter().map(|job| job.file.bytes_in(&job.pages)).sum::<u64>();
-    });
     Ok(jobs)
 }
 

@@ -83,7 +83,7 @@ impl Worker {
                     Some(unpaid) => sessions = Some(self.commit(current, &job, unpaid).await?),
                     None => rewritten = true,
                 }
-                mv.progress.update(|reading| reading.done += job.file.bytes_in(&job.pages));
+                mv.progress.advance(&job.table.name, job.file.bytes_in(&job.pages));
                 break;
             }
         }

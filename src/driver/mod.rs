@@ -13,6 +13,7 @@ mod takeover;
 mod uninstall;
 mod upkeep;
 pub mod watchdog;
+mod words;
 
 pub use uninstall::uninstall;
 
@@ -46,13 +47,22 @@ pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Resul
             Err(error)
         }
         // Its address is wrong in a way that no retry mends, and nothing has been touched.
-        Err(error) if error.kind == Kind::Blocked => return Err(Error::refused(error.message)),
+        Err(error) if error.kind == Kind::Blocked => return Err(error.into_refusal()),
         store => Ok(store?),
     };
-    let mut patience = Patience::new(request);
+    let (mut patience, mut asked) = (Patience::new(request), false);
     let persevere = async {
         loop {
-            let attended = async { attend(fleet, &store?, request, &mut patience, stop).await };
+            let attended = async {
+                let store = store?;
+                let granted = attend(fleet, &store, request, &mut asked, &mut patience, stop).await;
+                if asked && !granted.as_ref().is_err_and(|error| error.cause == Cause::Connection) {
+                    let deed = words::answer(wish, granted.as_ref().map(|granted| &granted.answer));
+                    // The outcome stands whether or not this gets through.
+                    drop(store.in_time(store.note(&deed)).await);
+                }
+                granted
+            };
             let pause = match attended.await {
                 Ok(granted) => return Ok(granted),
                 Err(error) => patience.after(error, stop)?,
@@ -67,11 +77,12 @@ pub async fn grant(fleet: &Fleet, wish: Wish, stop: &CancellationToken) -> Resul
     watchdog::beside(fleet, true, persevere).await
 }
 
-/// For as long as one connection to the control database lasts.
+/// For as long as one connection to the control database lasts. `asked` says that the wish is in the history.
 async fn attend(
     fleet: &Fleet,
     store: &Store,
     request: Request,
+    asked: &mut bool,
     patience: &mut Patience,
     stop: &CancellationToken,
 ) -> Result<Granted> {
@@ -85,9 +96,16 @@ async fn attend(
         }
         if seated || posted.is_none() {
             let record = store.load().await?;
-            if let Some(answer) = settled(record.as_ref(), wish, &fleet.plan.name)? {
-                return Ok(Granted { answer, drove: false });
+            let settled = match settled(record.as_ref(), wish, &fleet.plan.name) {
+                Ok(Some(answer)) => return Ok(Granted { answer, drove: false }),
+                refusal => refusal.map(drop),
+            };
+            if record.is_some() && !*asked {
+                store.in_time(store.note(&words::wish(wish))).await?;
             }
+            // A new move notes it once there is a record.
+            *asked |= record.is_some() || seated && settled.is_ok();
+            settled?;
             if seated {
                 let answer = seat::drive(fleet, store, record.is_none(), request, patience, stop).await?;
                 return Ok(Granted { answer, drove: true });
@@ -129,12 +147,13 @@ pub fn not_started(name: &str) -> Error {
 }
 
 /// Runs preflight, and only then records the move.
-async fn begin(fleet: &Fleet, store: &Store) -> Result<()> {
+async fn begin(fleet: &Fleet, store: &Store, wish: Wish) -> Result<()> {
     let cleared = preflight::before_start(fleet, false).await?;
     cleared.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     store.migrate().await?;
     failpoint::reach("control database migrated");
-    store.create(&cleared.layout, &State::new(cleared.epoch)).await
+    store.create(&cleared.layout, &State::new(cleared.epoch)).await?;
+    store.note(&words::wish(wish)).await
 }
 
 fn interrupted() -> Error {

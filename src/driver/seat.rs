@@ -36,7 +36,7 @@ pub async fn drive(
         }
     };
     tokio::select! {
-        ready = async { if new { begin(fleet, store).await } else { store.migrate().await } } => ready?,
+        ready = async { if new { begin(fleet, store, own.wish).await } else { store.migrate().await } } => ready?,
         lost = keep_seat => return lost,
         () = stop.cancelled() => return Err(interrupted()),
     }

@@ -2,7 +2,7 @@
 
 use super::machine::{self, Outcome, Step};
 use super::takeover::{self, Purpose};
-use super::{gaps, steps, upkeep};
+use super::{gaps, steps, upkeep, words};
 use crate::cutover::hooks::{self, Hook};
 use crate::cutover::{Fence, Fenced, Switch, lease};
 use crate::error::{Error, Kind, Result};
@@ -10,8 +10,9 @@ use crate::fleet::{Fleet, Move};
 use crate::placement::Side;
 use crate::plan::Cutover;
 use crate::schema::known::{self, Standing};
-use crate::state::{Answer, Owed, Stage, State, Store, Upkeep};
+use crate::state::{Answer, Deed, Owed, Stage, State, Store, Upkeep};
 use crate::stream::Streams;
+use crate::verify::Report;
 use crate::{failpoint, preflight};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,7 +44,8 @@ pub struct Errand {
     fence: Option<Fence>,
     /// When the pause began, and how long it has been.
     pause: Option<(Instant, Duration)>,
-    verification: Option<serde_json::Value>,
+    /// Of the last verification, and whether that was of every table.
+    verification: Option<(Report, bool)>,
     /// Why a switch was given up.
     pub setback: Option<Error>,
 }
@@ -55,7 +57,8 @@ impl Errand {
 
     pub fn answer(self, state: &State) -> Answer {
         let pause_ms = self.pause.map(|(_, length)| length.as_micros() as f64 / 1000.0);
-        Answer { pause_ms, verification: self.verification, ..Answer::of(state) }
+        let verification = self.verification.filter(|(_, whole)| *whole).map(|(report, _)| serde_json::json!(report));
+        Answer { pause_ms, verification, ..Answer::of(state) }
     }
 }
 
@@ -87,9 +90,9 @@ impl<'a> Shift<'a> {
         self.streams.open(&gaps::streaming(&self.mv, &self.state), self.state.writes()).await
     }
 
-    async fn record(&mut self, state: State) -> Result<()> {
-        if state != self.state {
-            self.store.in_time(self.store.save(&state)).await?;
+    async fn record(&mut self, state: State, deed: Option<Deed>) -> Result<()> {
+        if state != self.state || deed.is_some() {
+            self.store.in_time(self.store.save(&state, deed.as_ref())).await?;
             self.streams.set_writes(state.writes());
         }
         // A switch tells of itself once the pause is over.
@@ -109,8 +112,9 @@ impl<'a> Shift<'a> {
             }
             _ => self.open_streams().await?,
         }
-        self.mv.progress.begin(activity(step));
-        self.record(machine::before(&self.state, step)).await?;
+        self.mv.progress.begin(words::activity(step));
+        let began = Instant::now();
+        self.record(machine::before(&self.state, step), None).await?;
         failpoint::reach(format_args!("before {step:?}"));
         let outcome = match step {
             Step::Publish | Step::Hooks => self.perform(step, errand, wanted).await,
@@ -150,7 +154,10 @@ impl<'a> Shift<'a> {
             Outcome::Void => errand.voids += 1,
             _ => errand.done.push(step),
         }
-        self.record(machine::after(&self.state, step, outcome)).await?;
+        let (after, report) = (machine::after(&self.state, step, outcome.clone()), errand.verification.as_ref());
+        let deed =
+            words::step(step, &outcome, began.elapsed(), [&self.state, &after], report.map(|(report, _)| report));
+        self.record(after, Some(deed)).await?;
         if errand.voids > MOST_VOIDS {
             return Err(Error::blocked(
                 "the shards' tables keep changing; hold schema changes back, and run the command again",
@@ -172,7 +179,7 @@ impl<'a> Shift<'a> {
             Step::Verify { .. } | Step::Reverify if self.tables_changed().await? => return Ok(Outcome::Void),
             Step::Verify { .. } | Step::Reverify => {
                 let report = steps::verify(mv, streams, writes, step).await?;
-                errand.verification = Some(serde_json::json!(report)).filter(|_| step != Step::Reverify);
+                errand.verification = Some((report, step != Step::Reverify));
                 return Ok(Outcome::Verified(jiff::Timestamp::now()));
             }
             Step::Halt => return Err(gaps::halt(mv).await),
@@ -296,20 +303,6 @@ impl<'a> Shift<'a> {
     }
 
     pub async fn notice_change(&mut self) -> Result<()> {
-        self.record(machine::after(&self.state, Step::CatchUp, Outcome::Void)).await
-    }
-}
-
-fn activity(step: Step) -> &'static str {
-    match step {
-        Step::Prepare => "preparing",
-        Step::Copy | Step::Recopy => "copying",
-        Step::Finish | Step::CatchUp => "catching up",
-        Step::Halt | Step::Reslot => "replacing slots",
-        Step::Adapt | Step::Reset => "checking tables",
-        Step::Verify { .. } | Step::Reverify | Step::Align => "verifying",
-        Step::Arm | Step::MoveReads(_) | Step::Fence | Step::Rehearse | Step::Publish | Step::Hooks => "switching",
-        Step::Complete { .. } => "completing",
-        Step::Abort => "aborting",
+        self.record(machine::after(&self.state, Step::CatchUp, Outcome::Void), None).await
     }
 }

@@ -7,7 +7,7 @@ use crate::failpoint;
 use crate::fleet::{Claim, Fleet, Move, Tenancy, each};
 use crate::placement::{ShardId, Side};
 use crate::schema::gate;
-use crate::state::{Stage, State, Store};
+use crate::state::{Deed, Stage, State, Store, Subject};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +61,9 @@ pub async fn take_over(fleet: &Fleet, store: &Store, purpose: Purpose) -> Result
         state = machine::notice_gap(&state, gap);
     }
     if state != record.state {
-        store.save(&state).await?;
+        store
+            .save(&state, Some(&Deed::new(Subject::Step, format!("took note of the shards; phase {}", state.phase()))))
+            .await?;
     }
     Ok((mv, state))
 }

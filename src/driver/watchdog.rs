@@ -45,7 +45,7 @@ async fn forever<F: Future<Output = Result<()>>>(pause: Duration, watch: impl Fn
 }
 
 async fn follow_steering(fleet: &Fleet) -> Result<()> {
-    let store = Store::connect(&fleet.plan).await?;
+    let store = Store::connect_for(&fleet.plan, "steering").await?;
     loop {
         let steering = store.in_time(store.steering()).await?;
         fleet.throttle.set_rates(steering.rates(&fleet.plan.throttle.rates, fleet.began));

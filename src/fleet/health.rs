@@ -77,7 +77,7 @@ pub async fn complaint(fleet: &Fleet, shard: ShardId, session: &Session) -> Resu
     Ok(match ask(fleet, shard, session).await {
         Ok(healthy) => (!healthy).then(|| "health_query is not true".to_owned()),
         Err(error) if error.cause == Cause::Connection => return Err(error),
-        Err(error) => Some(format!("health_query failed: {error}")),
+        Err(error) => Some(format!("health_query failed\n    {error}")),
     })
 }
 

@@ -9,7 +9,7 @@ mod tenancy;
 mod term;
 mod throttle;
 
-pub use progress::{Progress, Reading};
+pub use progress::{FlowReading, MOST_FLOWS, Progress, Reading, TableReading};
 pub use tenancy::Tenancy;
 pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, shard_schema, slot_name};
 pub use throttle::{Hold, Meter, Throttle};
@@ -47,7 +47,7 @@ pub fn endpoint(address: &Address) -> Result<Endpoint> {
 impl Fleet {
     /// Connects to nothing yet.
     pub fn new(plan: Plan) -> Result<Self> {
-        let progress = Progress::default();
+        let progress = Progress::new(plan.topology.names());
         Ok(Self {
             endpoints: plan.addresses.iter().map(endpoint).collect::<Result<_>>()?,
             instances: plan.addresses.iter().map(|_| OnceLock::new()).collect(),

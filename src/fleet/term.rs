@@ -58,6 +58,7 @@ impl Deref for Move {
 
 impl Move {
     pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
+        fleet.close_spares();
         let fleet =
             Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh().with_new(&layout.new_shards) };
         let stored = if claim == Claim::Start { sql::literal(&serde_json::to_string(&layout)?) } else { String::new() };

@@ -4,7 +4,7 @@ use super::Progress;
 use crate::catalog::File;
 use crate::error::{Cause, Error, Result};
 use crate::placement::ShardId;
-use crate::plan::{Rate, Rates};
+use crate::plan::{Rate, Rates, TableName};
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -172,13 +172,13 @@ pub struct Meter<'a> {
     shard: ShardId,
     rows: u64,
     bytes: u64,
-    /// The bytes also count as work done, up to this much in all.
-    pub done_at_most: u64,
+    /// The bytes also count as work done on this table.
+    pub table: Option<&'a TableName>,
 }
 
 impl<'a> Meter<'a> {
     pub(super) fn new(throttle: &'a Throttle, shard: ShardId) -> Self {
-        Self { throttle, shard, rows: 0, bytes: 0, done_at_most: 0 }
+        Self { throttle, shard, rows: 0, bytes: 0, table: None }
     }
 
     /// Counts a row, and says whether it is time to [`Self::pay`].
@@ -194,8 +194,8 @@ impl<'a> Meter<'a> {
         self.throttle.progress.update(|reading| {
             reading.rows += rows;
             reading.bytes += bytes;
-            reading.done = reading.done.max(self.done_at_most.min(reading.done + bytes));
         });
+        self.table.iter().for_each(|table| self.throttle.progress.advance(table, bytes));
         Ok(())
     }
 }

@@ -172,7 +172,11 @@ impl Endpoint {
     pub fn direct(&self, program: &mut tokio::process::Command) {
         let given = SETTINGS.iter().filter_map(|(name, variable, _)| Some((variable, self.get(name)?)));
         let hosts: Vec<_> = self.hosts.iter().map(|host| host.name.as_str()).collect();
-        program.envs(given).env("PGHOST", hosts.join(",")).env_remove("PGSERVICE");
+        program
+            .envs(given)
+            .env("PGHOST", hosts.join(","))
+            .env_remove("PGSERVICE")
+            .env("PGAPPNAME", "reshard schema dump");
         program.env("PGOPTIONS", format!("{} -c idle_session_timeout=0", self.get("options").unwrap_or_default()));
     }
 }

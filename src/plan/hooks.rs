@@ -1,16 +1,26 @@
 //! The `[hooks]` section.
 
 use super::{Fault, Text, settings};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use std::time::Duration;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Hooks")]
 pub struct Section {
+    /// Runs before the fence. A failure cancels the attempt.
+    #[schemars(with = "Option<String>")]
     pause: Option<Text>,
+    /// Runs after the point of no return, until it succeeds.
+    #[schemars(with = "Option<String>")]
     switch: Option<Text>,
+    /// Runs last, also after an undo or a recovery.
+    #[schemars(with = "Option<String>")]
     resume: Option<Text>,
+    /// For one run of one hook.
+    #[schemars(with = "Option<String>", extend("default" = "10s"))]
     timeout: Option<Text>,
 }
 

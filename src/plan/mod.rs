@@ -6,6 +6,7 @@ mod hooks;
 mod map;
 mod pins;
 mod placement;
+mod schema;
 mod schemes;
 mod settings;
 mod standing;
@@ -15,6 +16,7 @@ mod throttle;
 pub use draft::{Draft, Note, printable};
 pub use hooks::Hooks;
 pub use map::{KeyTypes, Location, Map};
+pub use schema::json_schema;
 pub use settings::suggestion;
 pub use standing::{Standing, check_name, default_spec, expand};
 pub use tables::{TableName, TableRule, Tables};
@@ -23,6 +25,7 @@ pub use throttle::{Rate, Rates, Throttle, parse_rate};
 use crate::error::Result;
 use crate::placement::{Side, Topology};
 use fault::Fault;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -70,33 +73,63 @@ pub struct Cutover {
     pub timeout: Duration,
 }
 
+const SEQUENCE_MODES: [(&str, SequenceMode); 3] =
+    [("interleave", SequenceMode::Interleave), ("continue", SequenceMode::Continue), ("leave", SequenceMode::Leave)];
+
 type Text = Spanned<String>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(title = "A reshard plan")]
 struct File {
+    /// Each move needs a new one.
+    #[schemars(with = "String", pattern("^[A-Za-z0-9_-]{1,100}$"))]
     name: Text,
+    /// The database that keeps the move's state. By default, the first shard of `[to]`.
+    #[schemars(with = "Option<String>")]
     control: Option<Text>,
+    /// States that every query names a key, or has `reshard.owns(key)`. Needed where a shard stays in service.
+    #[schemars(with = "Option<String>", extend("enum" = ["filtered"]))]
     scatter_queries: Option<Text>,
+    /// How ids are kept apart. By default interleave, but continue from one shard to one.
+    #[schemars(with = "Option<String>", extend("enum" = schema::words(&SEQUENCE_MODES)))]
     sequences: Option<Text>,
+    /// A connection string for each name. `${VAR}` comes from the environment.
+    #[schemars(with = "BTreeMap<String, String>")]
     shards: BTreeMap<Text, Text>,
+    /// A rule for each table, named as in SQL. `"*"` is every table that is not named.
+    #[schemars(schema_with = "schema::tables")]
     #[serde(default)]
     tables: BTreeMap<Text, Spanned<toml::Value>>,
+    /// Where the rows are now.
+    #[schemars(with = "placement::Section")]
     from: Spanned<placement::Section>,
+    /// Where they are to be.
+    #[schemars(with = "placement::Section")]
     to: Spanned<placement::Section>,
+    /// Limits on bulk work: the copy, checks, verification and cleanup.
     #[serde(default)]
     throttle: throttle::Section,
+    /// Limits on a switch.
     #[serde(default)]
     cutover: CutoverSection,
+    /// Shell commands around a switch.
     #[serde(default)]
     hooks: hooks::Section,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Cutover")]
 struct CutoverSection {
+    /// A switch waits until the lag is below this.
+    #[schemars(with = "Option<String>", extend("default" = "1s"))]
     max_lag: Option<Text>,
+    /// An attempt that would pause writes longer is undone, and tried again.
+    #[schemars(with = "Option<String>", extend("default" = "500ms"))]
     max_pause: Option<Text>,
+    /// After this a switch gives up, and names what blocked it.
+    #[schemars(with = "Option<String>", extend("default" = "60s"))]
     timeout: Option<Text>,
 }
 
@@ -140,13 +173,8 @@ impl Plan {
             None => addresses[topology.leader(Side::To).0].clone(),
         };
 
-        let modes = [
-            ("interleave", SequenceMode::Interleave),
-            ("continue", SequenceMode::Continue),
-            ("leave", SequenceMode::Leave),
-        ];
         let sequences = match &file.sequences {
-            Some(word) => settings::word(word, &modes)?,
+            Some(word) => settings::word(word, &SEQUENCE_MODES)?,
             None if topology.needs_key() => SequenceMode::Interleave,
             None => SequenceMode::Continue,
         };

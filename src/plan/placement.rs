@@ -1,7 +1,9 @@
 //! The `[from]` and `[to]` sections.
 
+use super::schema::{self, Scalar};
 use super::{Fault, Text, pins, schemes, settings};
 use crate::placement::{Hash, Scheme, Spec};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};
 use toml::{Spanned, Value};
@@ -11,18 +13,39 @@ const MAX_SHARDS: usize = 4096;
 /// By shard, a list of keys or of slots.
 pub type Lists = Spanned<BTreeMap<Text, Vec<Spanned<Value>>>>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Placement")]
 pub struct Section {
+    /// How keys map to shards. One shard alone needs none.
+    #[schemars(with = "Option<String>", extend("enum" = schema::words(&KINDS)))]
     scheme: Option<Text>,
+    /// Names from `[shards]`. Their order matters, except on a ring or under rendezvous.
+    #[schemars(with = "Option<Vec<String>>")]
     shards: Option<Spanned<Vec<Text>>>,
+    /// What turns a key into a token. Each scheme has its default.
+    #[schemars(with = "Option<String>", extend("enum" = schema::words(&Hash::NAMED)))]
     hash: Option<Text>,
+    /// For a ring: the points of each shard.
+    #[schemars(with = "Option<u32>", range(min = 1), extend("default" = 128))]
     pub(super) vnodes: Option<Spanned<u32>>,
+    /// For a ring: by shard, a multiple of its points.
+    #[schemars(with = "Option<BTreeMap<String, u32>>")]
     pub(super) weights: Option<Spanned<BTreeMap<Text, Spanned<u32>>>>,
+    /// For a range: the first key of each shard but the first.
+    #[schemars(with = "Option<Vec<Scalar>>")]
     pub(super) splits: Option<Spanned<Vec<Spanned<Value>>>>,
+    /// For slots: how many there are.
+    #[schemars(with = "Option<u32>", range(min = 1), extend("default" = 16384))]
     pub(super) count: Option<Spanned<u32>>,
+    /// For slots: by shard, those that it holds, such as "0-99".
+    #[schemars(with = "Option<BTreeMap<String, Vec<Scalar>>>")]
     pub(super) slots: Option<Lists>,
+    /// By shard, keys that it owns whatever the scheme says.
+    #[schemars(with = "Option<BTreeMap<String, Vec<Scalar>>>")]
     pub(super) pins: Option<Lists>,
+    /// The owner of rows whose key is NULL.
+    #[schemars(with = "Option<String>")]
     null_key: Option<Text>,
 }
 

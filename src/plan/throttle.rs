@@ -2,20 +2,36 @@
 
 use super::{Fault, Text, settings};
 use bytesize::ByteSize;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "Throttle")]
 pub struct Section {
+    /// Read from each shard, or "off".
+    #[schemars(with = "Option<String>", extend("default" = "100MB/s"))]
     copy: Option<Text>,
+    /// Written to each shard.
+    #[schemars(with = "Option<String>", extend("default" = "off"))]
     per_target: Option<Text>,
+    /// Read from all shards together.
+    #[schemars(with = "Option<String>", extend("default" = "off"))]
     total: Option<Text>,
+    /// Bulk work waits while a physical replica is further behind.
+    #[schemars(with = "Option<String>", extend("default" = "10s"))]
     max_replica_lag: Option<Text>,
+    /// Replicas that are delayed on purpose, by `application_name`.
     #[serde(default)]
     ignore_replicas: Vec<String>,
+    /// Bulk work waits unless this gives true on every shard.
+    #[schemars(with = "Option<String>")]
     health_query: Option<Text>,
+    /// Past this a shard's slot is given up.
+    #[schemars(with = "Option<String>", extend("default" = "20GB"))]
     max_retained_wal: Option<Text>,
 }
 
@@ -30,6 +46,15 @@ pub struct Rates {
     pub per_target: Rate,
     /// Read from all together.
     pub total: Rate,
+}
+
+impl fmt::Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let limits = [(self.copy, "from each shard"), (self.per_target, "to each shard"), (self.total, "in all")];
+        let limit = |(rate, what): (Rate, _)| Some(format!("{}/s {what}", ByteSize(rate?.get()).display().si()));
+        let limits: Vec<_> = limits.into_iter().filter_map(limit).collect();
+        f.write_str(&if limits.is_empty() { "off".to_owned() } else { limits.join(", ") })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

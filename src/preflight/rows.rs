@@ -71,7 +71,7 @@ async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file:
     let keys = if table.routing().is_empty() { "true".to_owned() } else { sql::list(keys) };
     // Values that are stored out of line are not read.
     let file = File { bytes: u64::from(file.pages) * u64::from(file.page_bytes), ..file };
-    fleet.progress.update(|reading| reading.total += file.bytes);
+    fleet.progress.expect(&table.name, file.bytes);
     let mut left = 0..file.pages;
     while let Some(pages) = fleet.throttle.next_range(shard.id, file, &mut left).await {
         let query = format!(
@@ -80,7 +80,7 @@ async fn placed_by_from(survey: &Survey<'_>, shard: &Shard, table: &Table, file:
             catalog::in_pages(&pages)
         );
         let rows = shard.session.query(&query, &[]).await?;
-        fleet.progress.update(|reading| reading.done += file.bytes_in(&pages));
+        fleet.progress.advance(&table.name, file.bytes_in(&pages));
         for row in rows {
             let key: Option<&str> = row.get(0);
             let unplaced =

@@ -11,7 +11,7 @@ SELECT json_build_object(
     'free_senders', current_setting('max_wal_senders')::int
         - (SELECT count(*) FROM pg_stat_replication WHERE application_name NOT LIKE 'reshard check%'),
     'free_connections', current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
-        - (SELECT count(*) FROM pg_stat_activity WHERE datid IS NOT NULL AND application_name !~ '^reshard (check|control)'),
+        - (SELECT count(*) FROM pg_stat_activity WHERE datid IS NOT NULL AND application_name !~ '^reshard (check|control|steering)'),
     'may_create', has_database_privilege(current_database(), 'CREATE') AND has_database_privilege(current_database(), 'TEMPORARY'),
     'superuser', current_setting('is_superuser') = 'on',
     'closed_schemas', ARRAY(SELECT nspname FROM pg_namespace WHERE NOT (has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE'))),

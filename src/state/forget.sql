@@ -4,7 +4,7 @@ DO $$
 BEGIN
     LOCK reshard.move;
     IF NOT EXISTS (SELECT FROM reshard.move WHERE state ->> 'stage' NOT IN ('completed', 'aborted') OR (state ->> 'leftovers')::boolean) THEN
-        DROP TABLE reshard.wish, reshard.move, reshard.migrations;
+        DROP TABLE IF EXISTS reshard.event, reshard.wish, reshard.move, reshard.migrations;
         IF NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = 'reshard'::regnamespace) THEN
             DROP SCHEMA reshard;
         END IF;

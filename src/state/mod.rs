@@ -1,11 +1,13 @@
 //! The state of a move, and the control database that keeps it.
 
 mod bell;
+mod history;
 mod steering;
 mod store;
 mod wishes;
 
 pub use bell::Bell;
+pub use history::{Deed, Event, Subject};
 pub use steering::{Override, Steering};
 pub use store::{Record, Store};
 pub use wishes::{Answer, Goal, Posted, Request, Wish};
@@ -86,6 +88,19 @@ pub enum Phase {
     WritesSwitched,
     Completed,
     Aborted,
+}
+
+impl Phase {
+    /// Those of a move that starts and is not aborted, in order.
+    pub const COURSE: [Self; 7] = [
+        Self::Copying,
+        Self::CatchingUp,
+        Self::Verifying,
+        Self::Verified,
+        Self::ReadsSwitched,
+        Self::WritesSwitched,
+        Self::Completed,
+    ];
 }
 
 impl fmt::Display for Phase {

@@ -1,6 +1,6 @@
 //! What `pause`, `resume` and `throttle` have set. It outlasts the driver.
 
-use super::Store;
+use super::{Deed, Store, Subject};
 use crate::error::Result;
 use crate::plan::Rates;
 use jiff::Timestamp;
@@ -43,7 +43,8 @@ impl Store {
     }
 
     /// Sets the fields that `change` has.
-    pub async fn steer(&self, change: serde_json::Value) -> Result<()> {
+    pub async fn steer(&self, change: serde_json::Value, words: &str) -> Result<()> {
+        self.note(&Deed::new(Subject::Steering, words)).await?;
         let query = sqlx::query("UPDATE reshard.move SET steering = steering || $2 WHERE name = $1");
         query.bind(&self.name).bind(change).execute(&mut *self.connection.lock().await).await?;
         Ok(())

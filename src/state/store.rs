@@ -1,7 +1,8 @@
 //! The control database. One connection carries the driver's seat and all its writes, so a driver
 //! that has lost the seat can record nothing.
 
-use super::{State, Steering};
+use super::history::RECORD;
+use super::{Deed, State, Steering, Subject};
 use crate::catalog::Layout;
 use crate::error::{Context, Error, Kind, Result};
 use crate::fleet::{self, LOCK_CLASS, Reading};
@@ -11,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use sqlx::migrate::MigrateError;
 use sqlx::types::Json;
-use sqlx::{PgConnection, Row};
+use sqlx::{AssertSqlSafe, PgConnection, Row};
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Mutex;
 
@@ -25,7 +26,7 @@ pub struct Record {
     pub layout: Layout,
     pub state: State,
     pub progress: Reading,
-    pub steering: Box<Steering>,
+    pub steering: Steering,
     pub blocked_reason: Option<String>,
     /// The reason is not one that passes by itself.
     pub needs_person: bool,
@@ -47,7 +48,12 @@ pub struct Store {
 impl Store {
     /// Creates nothing.
     pub async fn connect(plan: &Plan) -> Result<Self> {
-        let login = fleet::endpoint(&plan.control)?.log_in("reshard control", Access::Control).await;
+        Self::connect_for(plan, "control").await
+    }
+
+    /// `job` shows in `pg_stat_activity`.
+    pub async fn connect_for(plan: &Plan, job: &str) -> Result<Self> {
+        let login = fleet::endpoint(&plan.control)?.log_in(&format!("reshard {job}"), Access::Control).await;
         let (connection, _carrier) =
             login.context("control database")?.into_sqlx().await.context("control database")?;
         Ok(Self {
@@ -164,9 +170,12 @@ impl Store {
         Ok(query.bind(&self.name).fetch_one(&mut *self.connection.lock().await).await?)
     }
 
-    pub async fn save(&self, state: &State) -> Result<()> {
-        let query = sqlx::query_scalar::<_, bool>("UPDATE reshard.move SET state = $2 WHERE name = $1 RETURNING true");
-        query.bind(&self.name).bind(Json(state)).fetch_one(&mut *self.connection.lock().await).await?;
+    /// The deed that led to it takes no further round trip, and commits with it.
+    pub async fn save(&self, state: &State, deed: Option<&Deed>) -> Result<()> {
+        let save =
+            format!("WITH noted AS ({RECORD}) UPDATE reshard.move SET state = $3 WHERE name = $1 RETURNING true");
+        let query = sqlx::query_scalar::<_, bool>(AssertSqlSafe(save)).bind(&self.name).bind(deed.map(Json));
+        query.bind(Json(state)).fetch_one(&mut *self.connection.lock().await).await?;
         Ok(())
     }
 
@@ -181,7 +190,9 @@ impl Store {
             (error.map(|error| &error.message), error.is_some_and(|error| error.kind != Kind::Failed));
         query.bind(&self.name).bind(reason).bind(needs_person).execute(&mut *self.connection.lock().await).await?;
         self.unblocked.store(error.is_none(), Ordering::Relaxed);
-        Ok(())
+        let Some(error) = error else { return Ok(()) };
+        let text = if needs_person { "stopped until a person acts" } else { "a step failed" };
+        self.note(&Deed::new(Subject::Failure, text).with_detail(error)).await
     }
 
     /// Forgets a reason that has passed by itself.

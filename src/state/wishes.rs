@@ -7,6 +7,7 @@ use crate::fleet::LOCK_CLASS;
 use crate::plan::Cutover;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
+use std::fmt;
 
 /// With a wish's id, the lock that its command holds for as long as it lives.
 const WISH_CLASS: i32 = LOCK_CLASS + 2;
@@ -56,6 +57,26 @@ impl Wish {
             self,
             Self::SwitchWrites | Self::Rehearse | Self::Rollback | Self::Reach(Goal::WritesSwitched | Goal::Completed)
         )
+    }
+}
+
+/// As it is typed.
+impl fmt::Display for Wish {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let flag = |set: bool, flag: &'static str| if set { flag } else { "" };
+        match *self {
+            Self::Run => f.write_str("run"),
+            Self::Reach(goal) => f.write_str("run --until ").and_then(|()| goal.serialize(f)),
+            Self::Verify { repair } => write!(f, "verify{}", flag(repair, " --repair")),
+            Self::SwitchReads => f.write_str("switch reads"),
+            Self::SwitchWrites => f.write_str("switch writes"),
+            Self::Rehearse => f.write_str("switch writes --rehearse"),
+            Self::Rollback => f.write_str("rollback"),
+            Self::Complete { keep_rows, force } => {
+                write!(f, "complete{}{}", flag(keep_rows, " --keep-rows"), flag(force, " --force"))
+            }
+            Self::Abort { force } => write!(f, "abort{}", flag(force, " --force")),
+        }
     }
 }
 

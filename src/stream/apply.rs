@@ -26,6 +26,7 @@ const CONFLICT_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Applier {
     mv: Arc<Move>,
     source: ShardId,
+    target: ShardId,
     session: Session,
     format: Format,
     prepared: HashMap<(usize, Shape), Statement>,
@@ -53,6 +54,7 @@ impl Applier {
         Ok(Self {
             mv,
             source,
+            target,
             session,
             format,
             prepared: HashMap::default(),
@@ -89,6 +91,7 @@ impl Applier {
             }
             self.session.batch(undo).await?;
         }
+        self.mv.progress.deliver(self.source, self.target, fold.changes);
         self.open = position.is_none();
         let Some(position) = position else { return Ok(()) };
         let advance = format!(

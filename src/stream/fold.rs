@@ -149,11 +149,14 @@ pub struct Fold {
     /// Tables with a change that could not be followed.
     pub stale: BTreeSet<usize>,
     pub bytes: usize,
+    /// How many went into it.
+    pub changes: u64,
 }
 
 impl Fold {
     /// One row's change: `old` is its key before, or all of it where the table has none, and `new` is the row after.
     pub fn change(&mut self, index: usize, table: &Table, old: Option<&[Cell]>, new: Option<&[Cell]>) {
+        self.changes += 1;
         let changes = self.tables.entry(index).or_default();
         if table.key.is_empty() {
             for (row, count) in old.map(|old| (old, -1)).into_iter().chain(new.map(|new| (new, 1))) {

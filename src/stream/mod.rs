@@ -135,15 +135,23 @@ impl Streams {
         let measuring = async {
             loop {
                 tokio::time::sleep(Duration::from_millis(250)).await;
-                let lags = match each(&self.sources, Source::lag).await {
+                let lags = match each(&self.sources, Source::lags).await {
                     Ok(lags) => lags,
                     Err(error) => return error,
                 };
-                let worst = lags.into_iter().zip(&self.sources).max_by_key(|(lag, _)| *lag);
+                let (mut flows, mut worst) = (Vec::new(), None::<(Duration, ShardId)>);
+                for (source, lags) in self.sources.iter().zip(lags) {
+                    let targets = self.mv.topology().targets(source.orders.borrow().writes, source.shard);
+                    for (target, lag) in lags {
+                        worst = worst.max(Some((lag, source.shard)));
+                        flows.extend(targets.contains(&target).then_some(((source.shard, target), lag)));
+                    }
+                }
+                self.mv.progress.measure(flows);
                 let behind = worst.filter(|(lag, _)| self.is_losing_ground(*lag, max_lag)).map(|(lag, source)| {
                     format!(
                         "the stream from shard {} is not keeping up: it is {} s behind, and not gaining",
-                        self.mv.name(source.shard),
+                        self.mv.name(source),
                         lag.as_secs()
                     )
                 });

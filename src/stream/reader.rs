@@ -56,6 +56,9 @@ pub struct Watermark {
     pub unix_micros: i64,
 }
 
+/// What each target has reached. Empty until the stream has started.
+pub type Applied = Vec<(ShardId, Watermark)>;
+
 pub struct Link {
     /// Away while it writes a batch.
     applier: Option<Applier>,
@@ -127,7 +130,7 @@ impl Reader {
     pub async fn run(
         mut self,
         mut orders: watch::Receiver<Orders>,
-        applied: watch::Sender<Watermark>,
+        applied: watch::Sender<Applied>,
     ) -> Result<Infallible> {
         let mut short_read = false;
         loop {
@@ -144,9 +147,11 @@ impl Reader {
                 self.hurry = self.read.position;
             }
             self.dispatch(now);
-            let lowest =
-                self.links.iter().map(|link| link.reached).min_by_key(|reached| reached.position).unwrap_or(self.read);
-            applied.send_if_modified(|old| std::mem::replace(old, lowest) != lowest);
+            let reached =
+                self.router.outboxes.iter().zip(&self.links).map(|(outbox, link)| (outbox.target, link.reached));
+            if !applied.borrow().iter().copied().eq(reached.clone()) {
+                applied.send_replace(reached.collect());
+            }
             let flushed = self.links.iter().map(|link| link.flushed).min().unwrap_or_default();
             let flushed = if failpoint::broken("acknowledgement") { self.read.position } else { flushed };
             if flushed > self.acknowledged || now >= self.feedback_due {

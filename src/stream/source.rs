@@ -2,7 +2,7 @@
 
 use super::apply::Applier;
 use super::fold::Fold;
-use super::reader::{Link, Orders, Reader, Watermark};
+use super::reader::{Applied, Link, Orders, Reader, Watermark};
 use super::route::{Outbox, Router};
 use super::slots;
 use super::stages::{Stages, TableStage};
@@ -12,7 +12,7 @@ use crate::pg::{Lsn, Session, sql};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{oneshot, watch};
@@ -28,7 +28,7 @@ pub struct Source {
     /// For markers and lag, which must never queue behind other work.
     session: Arc<Session>,
     pub(super) orders: watch::Sender<Orders>,
-    applied: watch::Receiver<Watermark>,
+    applied: watch::Receiver<Applied>,
     fault: watch::Sender<Option<Error>>,
     /// Ends of the log that have not been reached yet, each with the time when it was the end.
     samples: Mutex<VecDeque<Watermark>>,
@@ -47,7 +47,7 @@ impl Source {
         let (stop_guard, (orders, heard), (report, applied)) = (
             stop.clone().drop_guard(),
             watch::channel(Orders { writes, limit: Lsn::MAX, eager: false, tracking: BTreeMap::new() }),
-            watch::channel(Watermark::default()),
+            watch::channel(Applied::new()),
         );
         // It logs in while the targets are asked where to start.
         on_own_thread(read(mv.clone(), shard, Handle::current(), handed, heard, report), stop, fault.clone());
@@ -92,21 +92,24 @@ impl Source {
     }
 
     pub(super) async fn reach(&self, position: Lsn) -> Result<()> {
-        let mut applied = self.applied.clone();
-        if applied.wait_for(|applied| applied.position >= position).await.is_ok() {
+        self.wait_for(|applied| applied.iter().all(|(_, reached)| reached.position >= position)).await
+    }
+
+    async fn wait_for(&self, condition: impl Fn(&Applied) -> bool) -> Result<()> {
+        if self.applied.clone().wait_for(|applied| !applied.is_empty() && condition(applied)).await.is_ok() {
             return Ok(());
         }
         Err(super::first_fault(&self.fault).await)
     }
 
-    /// How long ago the source was last in the state that its targets are in now.
-    pub(super) async fn lag(&self) -> Result<Duration> {
+    /// For each target, how long ago the source was last in the state that it is in now.
+    pub(super) async fn lags(&self) -> Result<Vec<(ShardId, Duration)>> {
         let query = format!(
             "SELECT json_build_array(pg_current_wal_flush_lsn(), (extract(epoch FROM now()) * 1e6)::bigint,
                  EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {} AND active))",
             sql::literal(&self.mv.slot(self.shard))
         );
-        let started = *self.applied.borrow() != Watermark::default();
+        let started = !self.applied.borrow().is_empty();
         let (position, unix_micros, active): (String, _, bool) =
             self.session.in_time(self.session.json(&query)).await?;
         if started && !active {
@@ -114,22 +117,37 @@ impl Source {
         }
         let now = Watermark { position: position.parse()?, unix_micros };
         let asked = std::time::Instant::now();
-        let reached = tokio::time::timeout(Duration::from_millis(250), self.reach(now.position)).await;
-        let (applied, mut samples) = (*self.applied.borrow(), self.samples.lock().expect("no panic under this lock"));
-        if let Ok(reached) = reached {
-            *samples = [now].into();
-            return reached.map(|()| asked.elapsed());
-        }
+        let of = |applied: &Applied, target| {
+            applied.iter().find(|it| it.0 == target).map_or_else(Watermark::default, |it| it.1)
+        };
+        let lag = async |target| {
+            let reached = self.wait_for(|applied| of(applied, target).position >= now.position);
+            let behind = match tokio::time::timeout(Duration::from_millis(250), reached).await {
+                Ok(reached) => reached.map(|()| Duration::ZERO)?,
+                Err(_) => self.behind(of(&self.applied.borrow(), target), now),
+            };
+            Ok((target, behind + asked.elapsed()))
+        };
+        let lags = each(self.mv.topology().neighbours(self.shard), lag).await?;
+        let (lowest, mut samples) = (self.applied.borrow().iter().map(|it| it.1.position).min(), self.samples());
         samples.push_back(now);
-        while samples.get(1).is_some_and(|next| next.position <= applied.position) {
+        while samples.get(1).is_some_and(|next| Some(next.position) <= lowest) {
             samples.pop_front();
         }
-        // The oldest sample bounds the lag only once it is reached, or when no commit has been seen.
-        let oldest = samples[0];
-        let sampled =
-            if oldest.position <= applied.position || applied.unix_micros == 0 { oldest.unix_micros } else { 0 };
-        let behind = now.unix_micros - sampled.max(applied.unix_micros);
-        Ok(Duration::from_micros(behind.max(0) as u64) + asked.elapsed())
+        Ok(lags)
+    }
+
+    fn behind(&self, reached: Watermark, now: Watermark) -> Duration {
+        let samples = self.samples();
+        let passed = samples.iter().rfind(|sample| sample.position <= reached.position);
+        // A sample that is not reached yet bounds the lag only while no commit has been seen.
+        let sampled = passed.or((reached.unix_micros == 0).then(|| samples.front().unwrap_or(&now)));
+        let since = sampled.map_or(0, |sample| sample.unix_micros).max(reached.unix_micros);
+        Duration::from_micros((now.unix_micros - since).max(0) as u64)
+    }
+
+    fn samples(&self) -> MutexGuard<'_, VecDeque<Watermark>> {
+        self.samples.lock().expect("no panic under this lock")
     }
 }
 
@@ -139,7 +157,7 @@ async fn read(
     workers: Handle,
     handed: oneshot::Receiver<(Router, Vec<Link>, Arc<Session>)>,
     orders: watch::Receiver<Orders>,
-    applied: watch::Sender<Watermark>,
+    applied: watch::Sender<Applied>,
 ) -> Result<Infallible> {
     let (topology, mut connection) = (mv.topology(), mv.replication(shard, "stream").await?);
     // Whoever failed to hand them over stops this thread.

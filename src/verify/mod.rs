@@ -93,7 +93,7 @@ impl<'a> Comparison<'a> {
         let session = fleet.reader(leader, "verify").await?;
         let files = catalog::files(&session, self.tables.iter().map(|table| &table.name)).await?;
         fleet.put_back(leader, Access::Read, session);
-        fleet.progress.update(|reading| reading.total += files.iter().map(|file| file.bytes).sum::<u64>());
+        self.tables.iter().zip(&files).for_each(|(table, file)| fleet.progress.expect(&table.name, file.bytes));
         let (mut views, mut round) = (Vec::new(), (0, 0));
         let mut tables: VecDeque<_> = self.tables.iter().zip(files).collect();
         while let Some((table, file)) = tables.pop_front() {
@@ -110,10 +110,7 @@ impl<'a> Comparison<'a> {
                         !fleet.topology().serves(self.side, view.shard)
                     }
             };
-            let done_before = fleet.progress.read().done;
-            let done_after = done_before + file.bytes;
             let scan = Scan {
-                done_after,
                 fleet: fleet.clone(),
                 side: self.side,
                 table: table.clone(),
@@ -123,14 +120,14 @@ impl<'a> Comparison<'a> {
             };
             let compared =
                 compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut findings).await;
-            fleet.progress.update(|reading| reading.done = if compared.is_ok() { done_after } else { done_before });
             match compared {
                 // Only this table starts again, under new snapshots once the hold is over.
                 Err(error) if error.cause == Cause::Throttled => {
                     views.clear();
+                    fleet.progress.start_again(&table.name);
                     tables.push_front((table, file));
                 }
-                compared => compared?,
+                compared => compared.map(|()| fleet.progress.advance(&table.name, u64::MAX))?,
             }
         }
         Ok(findings)

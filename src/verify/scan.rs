@@ -75,8 +75,6 @@ pub struct Scan {
     pub side: Side,
     pub table: Arc<Table>,
     pub buckets: usize,
-    /// The work done once the leader's rows are read.
-    pub done_after: u64,
     /// The targets whose rows count in the buckets.
     pub compared: Arc<BTreeSet<ShardId>>,
     /// The buckets whose rows are to be named.
@@ -111,7 +109,7 @@ impl Scan {
             named: Vec::new(),
         };
         let (mut locator, mut meter) = (Locator::new(format), self.fleet.meter(view.shard));
-        meter.done_at_most = if view.originals && view.shard == topology.leader(side) { self.done_after } else { 0 };
+        meter.table = (view.originals && view.shard == topology.leader(side)).then_some(&table.name);
         let hasher = foldhash::quality::FixedState::default();
         while let Some(row) = reader.next().await? {
             if meter.count(row) {

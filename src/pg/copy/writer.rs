@@ -16,6 +16,7 @@ pub struct Writer<'a> {
     sink: Pin<Box<CopyInSink<Bytes>>>,
     format: Format,
     buffer: BytesMut,
+    rows: u64,
 }
 
 impl<'a> Writer<'a> {
@@ -24,20 +25,23 @@ impl<'a> Writer<'a> {
         let sql = format!("COPY {into} FROM STDIN {}", format.option());
         let sink = Box::pin(session.client().copy_in(sql.as_str()).await.context(session.place())?);
         let buffer = BytesMut::from(if format == Format::Binary { HEADER } else { &[] });
-        Ok(Self { session, sink, format, buffer })
+        Ok(Self { session, sink, format, buffer, rows: 0 })
     }
 
     /// Buffers a row, and says whether it is time to [`Self::send`].
     pub fn push(&mut self, row: &[u8]) -> bool {
+        self.rows += 1;
         self.buffer.extend_from_slice(row);
         self.buffer.len() >= SEND_BYTES
     }
 
-    pub fn buffered(&self) -> u64 {
-        self.buffer.len() as u64
+    /// Rows, and bytes.
+    pub fn buffered(&self) -> (u64, u64) {
+        (self.rows, self.buffer.len() as u64)
     }
 
     pub async fn send(&mut self) -> Result<()> {
+        self.rows = 0;
         let full = std::mem::replace(&mut self.buffer, BytesMut::with_capacity(SEND_BYTES + 4096));
         self.sink.send(full.freeze()).await.context(self.session.place())
     }
