@@ -69,7 +69,10 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
             (Side::From, cleared.layout, cleared.warnings, cleared.loaded, "A move starts only with empty targets.")
         }
         Checked::Started(state, _) if state.stage > Stage::WritesSwitched => {
-            return Err(Error::refused(format!("the move is in phase {}, and has no flows left", state.phase())));
+            return Err(Error::refused(format!(
+                "the move is in phase {}, and has no flows left; `reshard history` has its verifications",
+                state.phase()
+            )));
         }
         Checked::Started(state, layout) => {
             let targets = fleet

@@ -55,7 +55,11 @@ impl Switch<'_> {
             while lease::renew(self.mv, self.streams, max_lag).await? > max_lag {}
             Ok(())
         };
-        let late = |_| Error::failed(format!("gave up the switch after {timeout:?}: the lag is over max_lag"));
+        let late = |_| {
+            Error::failed(format!(
+                "gave up the switch after {timeout:?}: the lag is over max_lag; run it again once `reshard status` shows less"
+            ))
+        };
         tokio::time::timeout(timeout, renewing).await.map_err(late)?
     }
 
@@ -118,7 +122,9 @@ impl Switch<'_> {
             tokio::time::sleep_until(deadline.min(Instant::now() + backoff).into()).await;
             backoff = (backoff * 2).min(limits.max_pause * 8);
         }
-        Ok(Fenced::GaveUp(Error::failed(format!("gave up the switch, and writes are where they were: {obstacle}"))))
+        Ok(Fenced::GaveUp(Error::failed(format!(
+            "gave up the switch, and writes are where they were: {obstacle}\n    Deal with that, or raise the limits of `[cutover]`, and run the command again."
+        ))))
     }
 
     /// Does all that can be done before the pause, and measures the lag. A marker through each stream

@@ -61,7 +61,9 @@ impl Server {
         let unprivileged = || ["postgres", "nobody"].into_iter().find_map(|name| User::from_name(name).ok()?);
         let user = Uid::effective()
             .is_root()
-            .then(|| unprivileged().ok_or_else(|| Error::blocked("there is no user but root to run PostgreSQL as")))
+            .then(|| {
+                unprivileged().ok_or_else(|| Error::blocked("PostgreSQL cannot run as root; run this as another user"))
+            })
             .transpose()?;
         let folder = tempfile::Builder::new()
             .prefix("reshard-")

@@ -14,7 +14,7 @@ pub async fn abort(fleet: &Fleet) -> Result<Answer> {
     let visited = fleet.tenants().await;
     let Some((session, tenancy)) = visited.iter().max_by_key(|(_, tenancy)| tenancy.term) else {
         return Err(Error::refused(format!(
-            "the control database does not answer, and no shard that does is in the move {name}"
+            "the control database does not answer, and no shard that does is in the move {name}; check the plan's name and addresses"
         )));
     };
     let layout: Layout = session.json("SELECT layout FROM reshard.shard").await?;

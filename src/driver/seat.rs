@@ -165,7 +165,8 @@ impl<'a> Seat<'a> {
 
     /// After a rollback, ends the earlier wishes that would switch again. Fails if our own is one.
     async fn overrule(&mut self, rollback: i32) -> Result<()> {
-        let overruled = Error::refused("`reshard rollback` has overruled this command");
+        let overruled =
+            Error::refused("`reshard rollback` has overruled this command; run it again if you still want it");
         let posted = self.posted.borrow().clone();
         for Posted { id, request } in posted {
             if id < rollback && request.wish.leaves_from() && self.answered.insert(Some(id)) {

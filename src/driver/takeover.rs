@@ -29,7 +29,11 @@ impl Purpose {
 /// Only the holder of the seat writes the record, so it is final before the shards are fenced.
 pub async fn take_over(fleet: &Fleet, store: &Store, purpose: Purpose) -> Result<(Move, State)> {
     let term = store.next_term().await?;
-    let record = store.load().await?.ok_or_else(|| Error::blocked("the move is gone from the control database"))?;
+    let record = store.load().await?.ok_or_else(|| {
+        Error::blocked(
+            "the move is gone from the control database; check `control` in the plan, or restore that database",
+        )
+    })?;
     let claim = match (purpose, record.state.stage) {
         _ if purpose.does_without_shards() => Claim::Reachable,
         (Purpose::Drive, Stage::Preparing) => Claim::Start,
@@ -135,7 +139,7 @@ pub fn can_spare_the_dead(mv: &Move, purpose: Purpose, state: &State) -> Result<
     };
     let Some(shard) = mv.dead.iter().copied().find(is_needed) else { return Ok(()) };
     Err(Error::refused(format!(
-        "shard {} does not answer or has lost its rows, and the move cannot do without it: the copies may be all that is left of its rows",
+        "shard {} does not answer or has lost its rows, and the move cannot do without it: the copies may be all that is left of its rows\n    Bring it back or restore it, and run the command again.",
         mv.name(shard)
     )))
 }

@@ -156,7 +156,7 @@ impl Endpoint {
         }
         let missing = || {
             Error::blocked(
-                "the server asks for a password, and neither the plan, PGPASSWORD nor the password file has one",
+                "the server asks for a password, and neither the plan, PGPASSWORD nor the password file has one; put it in one of those",
             )
         };
         let path = self.file("passfile", ".pgpass").ok_or_else(missing)?;
@@ -195,7 +195,11 @@ fn settings(text: &str) -> Result<BTreeMap<String, String>> {
             .into_iter()
             .chain(shared)
             .find_map(|path| conninfo::service(&std::fs::read_to_string(path).ok()?, &name));
-        found.ok_or_else(|| Error::usage(format!("no service file defines `{name}`")))
+        found.ok_or_else(|| {
+            Error::usage(format!(
+                "no service file defines `{name}`; add it to ~/.pg_service.conf, or set PGSERVICEFILE"
+            ))
+        })
     });
     let from_environment = SETTINGS.iter().filter_map(|(name, key, _)| Some((name.to_string(), variable(key)?)));
     for (name, value) in service.transpose()?.into_iter().flatten().chain(from_environment) {
@@ -206,7 +210,7 @@ fn settings(text: &str) -> Result<BTreeMap<String, String>> {
         match SETTINGS.iter().find(|(known, ..)| known == name) {
             Some((_, _, values)) if values.is_empty() || values.contains(&value.as_str()) => {}
             Some((_, _, values)) if values.len() > 1 => return Err(bad(name, &values.join(" or "))),
-            _ => return Err(Error::usage(format!("the connection setting `{name}` is not supported"))),
+            _ => return Err(Error::usage(format!("the connection setting `{name}` is not supported; leave it out"))),
         }
     }
     Ok(settings)

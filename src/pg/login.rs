@@ -101,7 +101,8 @@ impl Endpoint {
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        Err(first_error.unwrap_or_else(|| Error::failed("the server does not offer TLS")))
+        Err(first_error
+            .unwrap_or_else(|| Error::failed("the server does not offer TLS; turn ssl on there, or lower sslmode")))
     }
 
     /// With what binds the channel, if it is encrypted. `None` if it was to be, and the server declines.
@@ -177,7 +178,7 @@ impl Endpoint {
             };
             if must_bind && !bound && scram.is_none() && !(offers_binding && binding.is_some()) {
                 return Err(Error::blocked(
-                    "channel_binding=require needs TLS and SCRAM, which the server does not offer",
+                    "channel_binding=require needs TLS and SCRAM, which the server does not offer; set those up there, or drop the setting",
                 ));
             }
             match (message, &mut scram) {
@@ -210,7 +211,11 @@ impl Endpoint {
                 }
                 (Message::AuthenticationOk | Message::BackendKeyData(_), None) => {}
                 (Message::ReadyForQuery(_), None) => return Ok(()),
-                _ => return Err(Error::blocked("the server asks for a kind of authentication that is not supported")),
+                _ => {
+                    return Err(Error::blocked(
+                        "the server asks for a kind of authentication that is not supported; allow scram-sha-256 or cert in its pg_hba.conf",
+                    ));
+                }
             }
         }
     }

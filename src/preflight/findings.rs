@@ -42,6 +42,13 @@ impl Findings {
         add(&mut lists.problems, message.into(), remedy.into());
     }
 
+    /// `otherwise` is the remedy for an error that has none of its own.
+    pub(super) fn failure(&self, error: &Error, otherwise: &str) {
+        let (what, remedy) = error.message.split_once("\n    ").unzip();
+        let known = error.remedy().filter(|_| !error.is_undefined());
+        self.problem(what.unwrap_or(&error.message), remedy.or(known).unwrap_or(otherwise));
+    }
+
     pub(super) fn warning(&self, message: impl Into<String>, remedy: impl Into<String>) {
         add(&mut self.lists().warnings, message.into(), remedy.into());
     }

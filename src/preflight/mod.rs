@@ -127,14 +127,9 @@ impl<'a> Survey<'a> {
             match visited {
                 Ok(shard) => survey.shards.push(shard),
                 Err(error) if earlier.is_some() => return Err(error),
-                Err(error) => {
-                    let remedy = error.remedy().filter(|_| !error.is_undefined());
-                    survey.findings.problem(
-                        error.message,
-                        remedy
-                            .unwrap_or("Check the shard's address in the plan, and that it runs PostgreSQL 14 to 18."),
-                    )
-                }
+                Err(error) => survey
+                    .findings
+                    .failure(&error, "Check the shard's address in the plan, and that it runs PostgreSQL 14 to 18."),
             }
         }
         Ok(survey)

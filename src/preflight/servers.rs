@@ -3,7 +3,7 @@
 use super::{Shard, Survey};
 use crate::error::Result;
 use crate::fleet::{Tenancy, each};
-use crate::pg::{Access, Session, programs, sql};
+use crate::pg::{Access, Session, sql};
 use crate::schema::dump;
 use serde::Deserialize;
 use std::collections::BTreeSet;
@@ -181,11 +181,7 @@ async fn schema_can_be_created(survey: &Survey<'_>) -> Result<()> {
         return Ok(());
     }
     if let Err(error) = dump::program(leader.catalog.major).await {
-        let remedy = format!(
-            "Install it, set {} to its folder, or create the tables on the new shards yourself.",
-            programs::BIN_VARIABLE
-        );
-        survey.findings.problem(format!("{error}, to create the schema on the new shards"), remedy);
+        survey.findings.failure(&error, "Put that right.");
     }
     for shard in lacking {
         let name = survey.name(shard);

@@ -51,7 +51,11 @@ pub async fn program(server_major: u32) -> Result<PathBuf> {
             return Ok(path);
         }
     }
-    Err(Error::blocked(format!("no pg_dump of version {server_major} or later was found")))
+    Err(Error::blocked(format!(
+        "no pg_dump of version {server_major} or later was found, to create the schema on the new shards\n    \
+         Install it, set {} to its folder, or create the tables on the new shards yourself.",
+        programs::BIN_VARIABLE
+    )))
 }
 
 /// All but the relations of `present`, with what hangs on them. `filled` are the materialized views
@@ -125,7 +129,10 @@ async fn section(program: &Path, source: &Endpoint, choice: &[String], section: 
         .await
         .context(program.display())?;
     if !output.status.success() {
-        return Err(Error::failed(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        return Err(Error::failed(format!(
+            "{}\n    Put that right and run the command again, or create the tables on the new shards yourself.",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
     }
     String::from_utf8(output.stdout).map_err(|error| Error::blocked(format!("pg_dump's output: {error}")))
 }

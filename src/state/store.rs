@@ -134,7 +134,7 @@ impl Store {
         let migrated = migrator.run_direct(None, &mut *self.connection.lock().await, false).await;
         migrated.map_err(|error| match error {
             MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
-            _ => Error::blocked(format!("control database: {error}")),
+            _ => Error::blocked(format!("control database: {error}\n    Another version of reshard has set it up; use the newest that has run here.")),
         })
     }
 

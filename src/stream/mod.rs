@@ -99,8 +99,12 @@ impl Streams {
                 source.mark().await?;
                 source.reach(snapshot.position).await
             });
-            let late =
-                |_| Error::failed(format!("a target took over {} s to apply a few changes", HOLD_DEADLINE.as_secs()));
+            let late = |_| {
+                Error::failed(format!(
+                    "a target took over {} s to apply a few changes; look for a lock on its tables, and run the command again",
+                    HOLD_DEADLINE.as_secs()
+                ))
+            };
             tokio::time::timeout(HOLD_DEADLINE, aligning).await.map_err(late)??;
             return Ok((hold, snapshots));
         }
@@ -123,7 +127,11 @@ impl Streams {
             })
             .await
         };
-        let late = |_| Error::failed("the way back does not work: a table that it writes is locked");
+        let late = |_| {
+            Error::failed(
+                "the way back does not work: a table that it writes is locked; end that lock, and run the command again",
+            )
+        };
         tokio::time::timeout(mv.plan.cutover.timeout, each(topology.receivers(side), on_target))
             .await
             .map_err(late)?

@@ -153,7 +153,10 @@ impl Waiting {
     pub async fn again(&mut self, mv: &Move, source: ShardId) -> Result<()> {
         let message = format!("shard {}: waiting for {} to end", mv.name(source), mv.oldest_writers(source).await);
         if Instant::now() > self.0 {
-            return Err(Error::failed(format!("{message}; gave up after {} s", PATIENCE.as_secs())));
+            return Err(Error::failed(format!(
+                "{message}; gave up after {} s. End that, and run the command again",
+                PATIENCE.as_secs()
+            )));
         }
         tracing::warn!("{message}");
         Ok(())

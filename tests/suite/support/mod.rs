@@ -28,7 +28,7 @@ use tokio::process::{Child, Command};
 use tokio_postgres::{Client, SimpleQueryMessage};
 
 pub const SETTINGS: &str = "fsync = off\njit = off\nshared_buffers = 32MB\nmax_prepared_transactions = 2\nmax_replication_slots = 20\nmax_wal_senders = 20\nmax_connections = 200";
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct World {
     pub servers: Vec<Server>,
@@ -197,7 +197,21 @@ impl World {
 
     /// With these arguments alone, and each shard's address in `<NAME>_URL`.
     pub fn reshard<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_reshard"));
+        self.launch(env!("CARGO_BIN_EXE_reshard"), arguments)
+    }
+
+    /// Runs a script at the top of the project, which must succeed.
+    pub async fn shell(&self, script: &str) {
+        let ours = std::path::Path::new(env!("CARGO_BIN_EXE_reshard")).parent().unwrap().display();
+        let path = format!("{ours}:{}:{}", self.servers[0].programs().display(), std::env::var("PATH").unwrap());
+        let mut shell = self.launch("sh", ["-exc", script]);
+        let ended = shell.current_dir(env!("CARGO_MANIFEST_DIR")).env("PATH", path).output();
+        let output = tokio::time::timeout(PATIENCE, ended).await.expect(script).unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    fn launch<'a>(&self, program: &str, arguments: impl IntoIterator<Item = &'a str>) -> Command {
+        let mut command = Command::new(program);
         command.args(arguments).current_dir(&self.folder);
         command.envs(self.shards.iter().map(|(name, url)| (format!("{}_URL", name.to_uppercase()), url)));
         command.envs(self.variables.clone());

@@ -10,6 +10,8 @@ pub enum Spread {
     One(&'static str),
     /// With its hash.
     Ring(&'static str, Names),
+    /// With the default hash and points.
+    DefaultRing(Names),
     Modulo(&'static str, Names),
     /// Twelve of them, in equal runs.
     Slots(&'static str, Names),
@@ -41,6 +43,13 @@ fn token(hash: &str, text: &str) -> i128 {
     }
 }
 
+fn on_ring(hash: &str, vnodes: u32, shards: Names, key: &str) -> &'static str {
+    let points =
+        shards.iter().flat_map(|&shard| (0..vnodes).map(move |v| (token(hash, &format!("{shard}#{v}")), shard)));
+    let at = token(hash, key);
+    points.min_by_key(|&(point, shard)| (point < at, point, shard)).unwrap().1
+}
+
 impl Spread {
     pub fn shards(self) -> Vec<&'static str> {
         use Spread::*;
@@ -49,7 +58,7 @@ impl Spread {
             Ring(_, shards) | Modulo(_, shards) | Slots(_, shards) | Rendezvous(_, shards) | Jump(_, shards) => {
                 shards.to_vec()
             }
-            Range(_, shards) | TextRange(_, shards) | HashRange(_, _, shards) => shards.to_vec(),
+            DefaultRing(shards) | Range(_, shards) | TextRange(_, shards) | HashRange(_, _, shards) => shards.to_vec(),
             Pinned(spread, _, shard) => {
                 spread.shards().into_iter().filter(|&other| other != shard).chain([shard]).collect()
             }
@@ -60,6 +69,7 @@ impl Spread {
         let scheme = match self {
             Self::One(_) => String::new(),
             Self::Ring(hash, _) => format!("scheme = 'ring', hash = '{hash}', vnodes = 16,"),
+            Self::DefaultRing(_) => "scheme = 'ring',".to_owned(),
             Self::Modulo(hash, _) => format!("scheme = 'modulo', hash = '{hash}',"),
             Self::Slots(hash, _) => format!("scheme = 'slots', hash = '{hash}', count = 12,"),
             Self::Rendezvous(hash, _) => format!("scheme = 'rendezvous', hash = '{hash}',"),
@@ -76,13 +86,8 @@ impl Spread {
         let below = |splits: &[i64], value: i128| splits.iter().filter(|&&split| i128::from(split) <= value).count();
         match self {
             Self::One(shard) => shard,
-            Self::Ring(hash, shards) => {
-                let points = shards
-                    .iter()
-                    .flat_map(|&shard| (0..16).map(move |v| (token(hash, &format!("{shard}#{v}")), shard)));
-                let at = token(hash, key);
-                points.min_by_key(|&(point, shard)| (point < at, point, shard)).unwrap().1
-            }
+            Self::Ring(hash, shards) => on_ring(hash, 16, shards, key),
+            Self::DefaultRing(shards) => on_ring("md5", 128, shards, key),
             Self::Modulo(hash, shards) => shards[token(hash, key).rem_euclid(shards.len() as i128) as usize],
             Self::Slots(hash, shards) => shards[token(hash, key).rem_euclid(12) as usize * shards.len() / 12],
             Self::Rendezvous(hash, shards) => {
