@@ -1,6 +1,7 @@
 //! Reshards live PostgreSQL. `docs/architecture.md` has the map; each module uses only those below it.
 
 pub mod cli;
+
 pub mod demo;
 
 pub mod advisor;
@@ -34,3 +35,4 @@ pub mod placement;
 
 pub mod error;
 pub mod failpoint;
+pub mod text;

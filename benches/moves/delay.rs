@@ -1,6 +1,7 @@
-//! The same work with a 5 ms round trip between the tool and every server.
+//! The same work over TLS, and with a 5 ms round trip between the tool and every server.
 
 use crate::rig::{CHECKOUT, Move, Rig};
+use crate::support::output;
 use crate::tool::{CATCH_UP, Tool};
 use crate::{medians, table};
 use reshard::error::Result;
@@ -62,16 +63,35 @@ async fn delayed(rig: &Rig, mv: &Move, round_trip: Duration) -> Result<Tool> {
     })
 }
 
+async fn copy_and_catch_up(rig: &Rig, mv: &Move, tool: Tool) -> Result<[f64; 2]> {
+    rig.reset(mv).await?;
+    let copy = tool.seconds(CATCH_UP).await?;
+    rig.fall_behind(&mv.from.shards[0], CHECKOUT, rig.scale / 10).await?;
+    let catch_up = tool.seconds(CATCH_UP).await?;
+    mv.check().await.map(|()| [copy, catch_up])
+}
+
+pub async fn over_tls(rig: &Rig) -> Result<()> {
+    let request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=bench", "-keyout", "-"];
+    let pem = output(tokio::process::Command::new("openssl").args(request)).await?;
+    for (index, server) in rig.servers.iter().enumerate() {
+        for file in ["data/server.crt", "data/server.key"] {
+            server.write(file, &String::from_utf8_lossy(&pem))?;
+        }
+        for statement in ["ALTER SYSTEM SET ssl = on", "SELECT pg_reload_conf()"] {
+            rig.database(index, "postgres").run(statement).await?;
+        }
+    }
+    let mv = rig.split("shop", "new");
+    let tool = || Tool::through(rig, &mv, |shard| shard.url.replace("sslmode=disable", "sslmode=require"));
+    let [copy, catch_up] = medians(async || copy_and_catch_up(rig, &mv, tool()?).await).await?;
+    println!("Over TLS the copy takes {copy:.2} s, and the catch-up {catch_up:.2} s.");
+    Ok(())
+}
+
 pub async fn run(rig: &Rig) -> Result<()> {
     let mv = rig.split("shop", "new");
-    let times = async |round_trip| {
-        rig.reset(&mv).await?;
-        let tool = delayed(rig, &mv, round_trip).await?;
-        let copy = tool.seconds(CATCH_UP).await?;
-        rig.fall_behind(&mv.from.shards[0], CHECKOUT, rig.scale / 10).await?;
-        let catch_up = tool.seconds(CATCH_UP).await?;
-        mv.check().await.map(|()| [copy, catch_up])
-    };
+    let times = async |round_trip| copy_and_catch_up(rig, &mv, delayed(rig, &mv, round_trip).await?).await;
     let [near_copy, near_catch_up, far_copy, far_catch_up] = medians(async || {
         let (near, far) = (times(Duration::ZERO).await?, times(ROUND_TRIP).await?);
         Ok([near[0], near[1], far[0], far[1]])

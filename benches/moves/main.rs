@@ -20,7 +20,7 @@ const RUNS: usize = 3;
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let parts = ["goals", "pause", "data", "loads", "lag", "shapes", "delay", "growth", "commands"];
+    let parts = ["goals", "pause", "data", "loads", "lag", "shapes", "delay", "tls", "growth", "commands"];
     if !parts.iter().any(|part| support::wanted(part)) {
         return Ok(());
     }
@@ -35,6 +35,7 @@ async fn main() -> Result<()> {
             "lag" => pause::steady_lag(&rig).await?,
             "shapes" => wide::shapes(&rig).await?,
             "delay" => delay::run(&rig).await?,
+            "tls" => delay::over_tls(&rig).await?,
             "growth" => wide::growth(&rig).await?,
             _ => wide::commands(&rig).await?,
         }
@@ -45,7 +46,7 @@ async fn main() -> Result<()> {
 /// The median of each figure, over several runs.
 async fn medians<const N: usize>(run: impl AsyncFn() -> Result<[f64; N]>) -> Result<[f64; N]> {
     let mut runs = Vec::new();
-    for _ in 0..RUNS {
+    for _ in 0..std::env::var("RESHARD_BENCH_RUNS").map_or(RUNS, |runs| runs.parse().expect("a number of runs")) {
         runs.push(run().await?);
         eprintln!("  {:.2?}", runs[runs.len() - 1]);
     }

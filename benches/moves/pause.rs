@@ -32,6 +32,7 @@ pub async fn under_load(rig: &Rig) -> Result<()> {
         .await
         .map_err(failed)?;
     let (slowest_ms, checkouts, done) = (Cell::new(0.0_f64), Cell::new(0), Cell::new(false));
+    let redirected_ms = Cell::new(0.0_f64);
     let write = async |_| {
         while !done.get() {
             let (account, began) = (rand::random_range(1..=rig.scale as i64 / 10), Instant::now());
@@ -39,27 +40,33 @@ pub async fn under_load(rig: &Rig) -> Result<()> {
             let checkout = CHECKOUT.split_once("BEGIN;").expect("a transaction").1.replace("COMMIT;", "");
             let values = [(":tenant", account % 1000), (":account", account), (":order", order)];
             let checkout = &values.iter().fold(checkout, |text, (name, value)| text.replace(name, &value.to_string()));
+            let first_try = router.shard(account % 1000).map_err(failed)?;
             router
                 .transaction(account % 1000, |client| async move { Ok(client.batch_execute(checkout).await?) })
                 .await
                 .map_err(failed)?;
-            slowest_ms.set(slowest_ms.get().max(began.elapsed().as_secs_f64() * 1000.0));
+            let redirected = router.shard(account % 1000).map_err(failed)? != first_try;
+            for slowest in [&slowest_ms].into_iter().chain(redirected.then_some(&redirected_ms)) {
+                slowest.set(slowest.get().max(began.elapsed().as_secs_f64() * 1000.0));
+            }
             checkouts.set(checkouts.get() + 1);
         }
         Ok(())
     };
     let switch = async {
-        let (mut calm, mut felt, mut told) = (Vec::new(), Vec::new(), Vec::new());
+        let [mut calm, mut felt, mut met, mut told]: [Vec<f64>; 4] = Default::default();
         for step in ["switch writes", "rollback"].into_iter().cycle().take(SWITCHES) {
             tokio::time::sleep(Duration::from_millis(500)).await;
             calm.push(slowest_ms.take());
             told.extend(tool.run(step).await?.answer["pause_ms"].as_f64());
             tokio::time::sleep(Duration::from_millis(200)).await;
             felt.push(slowest_ms.take());
+            met.push(redirected_ms.take());
         }
         done.set(true);
         Ok([
-            ("the slowest write around a switch", felt),
+            ("the slowest write that the switch turned away, with its retry", met),
+            ("the slowest of all writes while the command ran", felt),
             ("`pause_ms`", told),
             ("the slowest write between switches", calm),
         ])

@@ -4,7 +4,7 @@ use crate::rig::{CHECKOUT, Move, Placement, Rig};
 use crate::subscriptions::{self, Subscriptions};
 use crate::support::SHOP_SQL;
 use crate::tool::{CATCH_UP, Tool};
-use crate::{medians, seconds, table};
+use crate::{medians, peers, seconds, table};
 use reshard::error::{Error, Result};
 use reshard::fleet::each;
 use std::path::PathBuf;
@@ -31,7 +31,7 @@ async fn subscribe(rig: &Rig, mv: &Move) -> Result<f64> {
 }
 
 pub async fn data(rig: &Rig) -> Result<()> {
-    table(&["data", "copy", "subscriptions", "ratio", "`verify`", "CPU s a GB copied"]);
+    table(&["data", "copy", "subscriptions", "ratio", "the servers alone", "`verify`"]);
     let cases = [
         ("narrow", "narrow rows"),
         ("large", "100 kB values"),
@@ -39,7 +39,7 @@ pub async fn data(rig: &Rig) -> Result<()> {
         ("uuid_keys", "uuid keys"),
         ("keyless", "no primary key"),
         ("indexes", "ten indexes"),
-        ("tables", "2,000 small tables, in two"),
+        ("tables", "2,000 small tables, split in two"),
     ];
     for (data, case) in cases.into_iter().filter(|(_, case)| chosen(case)) {
         rig.load(data, &script(data), rig.scale).await?;
@@ -52,15 +52,18 @@ pub async fn data(rig: &Rig) -> Result<()> {
         } else if data == "tables" {
             (ours.to, theirs.to) = (rig.modulo("new", 2), rig.modulo("peer", 2));
         }
-        let [copy, peer, verify, cpu] = medians(async || {
+        let [copy, peer, verify, floor] = medians(async || {
             rig.reset(&ours).await?;
             let tool = Tool::new(rig, &ours)?;
-            let (copy, verify) = (tool.timed(CATCH_UP).await?, tool.timed("verify").await?);
+            let (copy, verify) = (tool.seconds(CATCH_UP).await?, tool.seconds("verify").await?);
             ours.check().await?;
-            Ok([copy.seconds, subscribe(rig, &theirs).await?, verify.seconds, copy.cpu_seconds / verify.gigabytes()])
+            // It would take a connection for each table.
+            let floor = if data == "tables" { f64::NAN } else { peers::copy_floor(rig, &ours).await? };
+            Ok([copy, subscribe(rig, &theirs).await?, verify, floor])
         })
         .await?;
-        println!("| {case} | {} | {verify:.2} s | {cpu:.2} |", versus(copy, peer));
+        let floor = if floor.is_nan() { String::new() } else { format!("{floor:.2} s") };
+        println!("| {case} | {} | {floor} | {verify:.2} s |", versus(copy, peer));
         rig.database(0, "postgres").run(&format!("DROP DATABASE {data}")).await?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use super::shards::{Leaf, Shards};
 use crate::catalog::{Relation, RelationKind};
 use crate::pg::sql;
 use crate::plan::{Note, TableName, TableRule};
-use bytesize::ByteSize;
+use crate::text::size;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 /// On disk. A larger table is not put on every shard without a word.
@@ -149,7 +149,7 @@ impl Classifier<'_> {
         let most = |of: fn(&Leaf) -> u64| self.shards.sum(table, of) / self.holders(table).len().max(1) as u64;
         let (bytes, rewrites) = (most(|leaf| leaf.disk_bytes), most(|leaf| leaf.rewrites));
         if bytes > SMALL_BYTES {
-            return Some(format!("takes {}", ByteSize(bytes).display().si()));
+            return Some(format!("takes {}", size(bytes)));
         }
         (rewrites > BUSY_REWRITES_A_PAGE * most(|leaf| leaf.pages).max(1)).then(|| "is often updated".to_owned())
     }

@@ -25,7 +25,7 @@ const ROWS: [(&str, &str, Option<&str>); 7] = [
 ];
 
 #[derive(Serialize)]
-pub struct Comparison {
+pub struct Contest {
     pub keys: usize,
     /// Fewer, where light keys stand in for each other.
     pub keys_tried: usize,
@@ -79,7 +79,7 @@ pub fn listed(text: &str) -> Result<Vec<(Key<'_>, f64)>> {
 }
 
 /// `shards` is 2 or more.
-pub fn compare(mut keys: Vec<(Key, f64)>, shards: usize) -> Result<Comparison> {
+pub fn compare(mut keys: Vec<(Key, f64)>, shards: usize) -> Result<Contest> {
     keys.retain(|&(key, weight)| key != Key::Null && weight > 0.0);
     if keys.is_empty() {
         return Err(Error::usage("there are no keys to compare the schemes on"));
@@ -88,7 +88,7 @@ pub fn compare(mut keys: Vec<(Key, f64)>, shards: usize) -> Result<Comparison> {
     let largest_key_share = share(keys.iter().map(|key| key.1).fold(0.0, f64::max), all);
     let weights = Weights { keys, ..Weights::default() }.thinned((MOST_LOOKUPS / shards).min(MOST_KEYS_TRIED));
     let (keys_tried, schemes, left_out) = (weights.keys.len(), Vec::new(), BTreeMap::new());
-    let mut comparison = Comparison { keys: count, keys_tried, shards, largest_key_share, schemes, left_out };
+    let mut comparison = Contest { keys: count, keys_tried, shards, largest_key_share, schemes, left_out };
     let types = weights.key_types();
     let names: Vec<_> = (0..=shards).map(|number| format!("s{number}")).collect();
     let (old, new) = names.split_at(shards);

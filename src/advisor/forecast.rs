@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::fleet::{Fleet, each};
 use crate::placement::{Homes, ShardId, Side};
 use crate::plan::{Plan, Rates, TableRule};
-use crate::verify::{Findings, Held};
+use crate::verify::{Held, Reckoning};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -60,17 +60,17 @@ struct Volumes {
     disk_bytes: BTreeMap<ShardId, u64>,
 }
 
-pub async fn of_dry_run(fleet: &Fleet, findings: &Findings) -> Result<Forecast> {
+pub async fn of_dry_run(fleet: &Fleet, reckoning: &Reckoning) -> Result<Forecast> {
     let on_disk = async |&shard: &ShardId| {
         let leaves = shards::leaves(&fleet.reader(shard, "check").await?).await?;
         Ok((shard, leaves.iter().map(|leaf| leaf.disk_bytes).sum()))
     };
-    let flows = findings.flows.iter();
+    let flows = reckoning.flows.iter();
     let volumes = Volumes {
         sampled: false,
         flows: flows.map(|(&ends, (sum, _))| (ends, Load { rows: sum.rows as f64, bytes: sum.bytes as f64 })).collect(),
-        held: findings.held.clone(),
-        reference_bytes: findings.reference_bytes,
+        held: reckoning.held.clone(),
+        reference_bytes: reckoning.reference_bytes,
         disk_bytes: each(fleet.topology().placement(Side::From).shards(), on_disk).await?.into_iter().collect(),
     };
     Ok(volumes.forecast(&fleet.plan))

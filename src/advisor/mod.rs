@@ -18,7 +18,7 @@ mod start;
 
 pub use forecast::{Forecast, of_dry_run};
 pub use propose::{Proposal, Request, propose};
-pub use shards::{Source, name_all};
+pub use shards::{Database, name_all};
 pub use start::{Origin, Start};
 
 use std::ops::AddAssign;

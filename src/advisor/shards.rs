@@ -14,14 +14,14 @@ const TIMEOUTS: &str = "SET lock_timeout = '2s'; SET statement_timeout = '2min'"
 
 /// A shard's name and connection string. Not `Debug`, since it may hold a password.
 #[derive(Clone)]
-pub struct Source {
+pub struct Database {
     pub name: String,
     /// As a plan would have it, variables and all.
     pub conninfo: String,
 }
 
 pub struct Shard {
-    pub source: Source,
+    pub source: Database,
     pub session: Session,
 }
 
@@ -54,19 +54,19 @@ pub struct Shards {
 }
 
 /// Names those that have no name: one alone is `main`, and of several each gets the number of its place.
-pub fn name_all(sources: &[Source]) -> Vec<Source> {
+pub fn name_all(sources: &[Database]) -> Vec<Database> {
     let name = |place: usize| {
         let usual = if sources.len() == 1 { "main".to_owned() } else { format!("s{place}") };
         if sources.iter().any(|other| other.name == usual) { format!("{usual}-{place}") } else { usual }
     };
-    let named = |(place, source): (usize, &Source)| match source.name.is_empty() {
-        true => Source { name: name(place), conninfo: source.conninfo.clone() },
+    let named = |(place, source): (usize, &Database)| match source.name.is_empty() {
+        true => Database { name: name(place), conninfo: source.conninfo.clone() },
         false => source.clone(),
     };
     sources.iter().enumerate().map(named).collect()
 }
 
-impl Source {
+impl Database {
     pub(super) fn expanded(&self) -> Result<String> {
         expand(&self.conninfo, &|name| std::env::var(name).ok()).context(format_args!("shard {}", self.name))
     }
@@ -83,9 +83,9 @@ impl Source {
 }
 
 impl Shards {
-    pub async fn open(sources: Vec<Source>, sample_bytes: Option<u64>) -> Result<Self> {
+    pub async fn open(sources: Vec<Database>, sample_bytes: Option<u64>) -> Result<Self> {
         let sample_bytes = sample_bytes.unwrap_or(SAMPLE_BYTES_A_SHARD * sources.len().clamp(2, 8) as u64);
-        let visit = async |source: Source| {
+        let visit = async |source: Database| {
             let session = source.connect().await?;
             let identity = "SELECT concat_ws(' ', pg_postmaster_start_time(), inet_server_port(), current_database())";
             let (identity, leaves) = (session.text(identity).await?, leaves(&session).await?);

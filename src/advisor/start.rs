@@ -4,11 +4,11 @@ use super::carriers::Schema;
 use super::census::{Census, key_type};
 use super::classify::classify;
 use super::reshape::placed;
-use super::shards::{Shards, Source, name_all};
+use super::shards::{Database, Shards, name_all};
 use crate::error::{Error, Result};
 use crate::pg::{Session, redirected, sql};
 use crate::placement::{Hash, Key, KeyType, Scheme, Side, Spec};
-use crate::plan::{Map, Note, Standing, TableName, TableRule, default_spec};
+use crate::plan::{Map, Note, Outset, TableName, TableRule, default_spec};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// With fewer keys than this, many schemes would fit by chance.
@@ -16,16 +16,16 @@ const FEWEST_KEYS_TO_RECOGNIZE: usize = 24;
 
 pub struct Origin {
     /// From the last plan, if there is one.
-    pub standing: Option<Standing>,
+    pub outset: Option<Outset>,
     /// A name is empty if none was given.
-    pub databases: Vec<Source>,
+    pub databases: Vec<Database>,
     /// As it was typed. Empty to go by the last move's rules.
     pub key: Vec<String>,
     pub sample_bytes: Option<u64>,
 }
 
 pub struct Start {
-    pub(super) standing: Standing,
+    pub(super) outset: Outset,
     pub(super) shards: Shards,
     /// Has only the rows that are where they belong.
     pub(super) census: Census,
@@ -38,26 +38,26 @@ pub struct Start {
 impl Start {
     pub async fn find(origin: Origin) -> Result<Self> {
         let mut warnings = Vec::new();
-        let (mut standing, known) = match origin.standing {
-            Some(standing) => (standing, true),
+        let (mut outset, known) = match origin.outset {
+            Some(outset) => (outset, true),
             None => published(&origin.databases, !origin.key.is_empty(), &mut warnings).await?,
         };
-        for Source { name, conninfo } in origin.databases.iter().filter(|database| !database.name.is_empty()) {
-            if !standing.spec.names().contains(&name) {
-                let names = sql::list(standing.spec.names());
+        for Database { name, conninfo } in origin.databases.iter().filter(|database| !database.name.is_empty()) {
+            if !outset.spec.names().contains(&name) {
+                let names = sql::list(outset.spec.names());
                 return Err(Error::usage(format!("{name} is not among the shards in service: {names}")));
             }
-            standing.addresses.insert(name.clone(), conninfo.clone());
+            outset.addresses.insert(name.clone(), conninfo.clone());
         }
-        let source = |name: &String| Source { name: name.clone(), conninfo: standing.addresses[name].clone() };
-        let sources = standing.spec.names().into_iter().map(source).collect();
+        let source = |name: &String| Database { name: name.clone(), conninfo: outset.addresses[name].clone() };
+        let sources = outset.spec.names().into_iter().map(source).collect();
         let shards = Shards::open(sources, origin.sample_bytes).await?;
         let filled: BTreeSet<_> = shards.leaves.values().flatten().map(|leaf| leaf.shard).collect();
         if let Some(bare) = (0..shards.all.len()).find(|shard| !filled.contains(shard)) {
             let why = if known { "; plan the next move once the last one has run" } else { "" };
             return Err(Error::refused(format!("shard {} has no tables{why}", shards.name(bare))));
         }
-        let is_later = |map: &Map| !map.to.matches(&standing.spec) && !map.spec(map.writes).matches(&standing.spec);
+        let is_later = |map: &Map| !map.to.matches(&outset.spec) && !map.spec(map.writes).matches(&outset.spec);
         if let Some(map) = map_of(&shards.all[0].session).await?.filter(is_later) {
             let shard = shards.name(0);
             warnings.push(format!(
@@ -66,7 +66,7 @@ impl Start {
             ));
         }
         let (census, key_types, table_notes, notes) = Default::default();
-        let mut start = Self { standing, shards, census, key_types, table_notes, notes, warnings };
+        let mut start = Self { outset, shards, census, key_types, table_notes, notes, warnings };
         start.account_for_tables(&origin.key)?;
         start.count().await?;
         if !known && start.shards.all.len() > 1 {
@@ -87,7 +87,7 @@ impl Start {
 
     /// Keeps the rules that fit, and classifies the other tables by the key that most tables have.
     fn account_for_tables(&mut self, typed: &[String]) -> Result<()> {
-        let (schema, tables) = (Schema::new(&self.shards), &mut self.standing.tables);
+        let (schema, tables) = (Schema::new(&self.shards), &mut self.outset.tables);
         for name in tables.named.extract_if(.., |name, _| !self.shards.catalog.relations.contains_key(name)) {
             self.warnings.push(format!("table {} is gone, and so is its line in the plan", name.0));
         }
@@ -131,7 +131,7 @@ impl Start {
     async fn count(&mut self) -> Result<()> {
         // From one shard to one, a table needs no rule.
         let whole = TableRule::Home { from: String::new(), to: String::new() };
-        let rule = |table: &TableName| self.standing.tables.rule(table).or(Some(&whole));
+        let rule = |table: &TableName| self.outset.tables.rule(table).or(Some(&whole));
         let hidden = |table: &&TableName| rule(table) != Some(&TableRule::Ignore) && !self.shards.readable(table);
         if let Some(table) = self.shards.leaves.keys().find(hidden) {
             return Err(Error::refused(format!(
@@ -145,7 +145,7 @@ impl Start {
 
     /// Finds the scheme of shards that no move has made.
     fn recognize(&mut self) -> Result<()> {
-        let order = &self.standing.spec.shards;
+        let order = &self.outset.spec.shards;
         let keys = || self.census.keys.iter().filter(|holding| holding.text.is_some());
         let fits = |spec: &Spec| {
             let (names, placement) = placed(spec);
@@ -166,13 +166,13 @@ impl Start {
             "[from] is inferred: it puts each of {} sampled keys where it is. Confirm it against the application.",
             keys().count()
         )));
-        self.standing.spec = spec;
+        self.outset.spec = spec;
         Ok(())
     }
 
     fn drop_strays(&mut self) {
-        let ((names, placement), shards) = (placed(&self.standing.spec), &self.shards);
-        let is_directory = self.standing.spec.scheme == Scheme::Directory;
+        let ((names, placement), shards) = (placed(&self.outset.spec), &self.shards);
+        let is_directory = self.outset.spec.scheme == Scheme::Directory;
         let mut strays = BTreeSet::new();
         self.census.keys.retain(|holding| {
             let here = shards.name(holding.shard);
@@ -182,7 +182,7 @@ impl Start {
         });
         self.census.homes.retain(|(table, shard), load| {
             let here = shards.name(*shard);
-            let away = matches!(self.standing.tables.rule(table), Some(TableRule::Home { from, .. }) if from != here);
+            let away = matches!(self.outset.tables.rule(table), Some(TableRule::Home { from, .. }) if from != here);
             strays.extend((away && load.rows > 0.0).then_some(here));
             !away
         });
@@ -209,7 +209,7 @@ async fn map_of(session: &Session) -> Result<Option<Map>> {
 
 /// From the map that the first database publishes, or else with the databases as the shards. Says
 /// whether there was a map.
-async fn published(databases: &[Source], has_key: bool, warnings: &mut Vec<String>) -> Result<(Standing, bool)> {
+async fn published(databases: &[Database], has_key: bool, warnings: &mut Vec<String>) -> Result<(Outset, bool)> {
     let named = name_all(databases);
     let first = &named[0];
     let Some(map) = map_of(&first.connect().await?).await? else {
@@ -221,7 +221,7 @@ async fn published(databases: &[Source], has_key: bool, warnings: &mut Vec<Strin
         }
         let addresses = named.iter().map(|it| (it.name.clone(), it.conninfo.clone())).collect();
         let names = named.into_iter().map(|it| it.name).collect();
-        return Ok((Standing { addresses, ..Standing::new(Spec::new(names, Scheme::Single)) }, false));
+        return Ok((Outset { addresses, ..Outset::new(Spec::new(names, Scheme::Single)) }, false));
     };
     if databases.iter().skip(1).any(|database| database.name.is_empty()) {
         return Err(Error::usage("the map names the shards, so give one URL, or give the others as NAME=URL"));
@@ -230,9 +230,9 @@ async fn published(databases: &[Source], has_key: bool, warnings: &mut Vec<Strin
     if map.writes == Side::From {
         warnings.push(format!("the move {} has not switched its writes, so this starts from its `[from]`", map.name));
     }
-    let mut standing = Standing::of_map(&map);
+    let mut outset = Outset::of_map(&map);
     for (name, at) in &map.shards {
-        standing.addresses.insert(name.clone(), redirected(&first.expanded()?, at));
+        outset.addresses.insert(name.clone(), redirected(&first.expanded()?, at));
     }
-    Ok((standing, true))
+    Ok((outset, true))
 }

@@ -248,6 +248,11 @@ impl Table {
         format!("({})=({})", sql::list(names), sql::list(values.iter().map(|value| shown(value.as_deref()))))
     }
 
+    /// Likewise, given that as text.
+    pub fn label_of(&self, key_json: &[u8]) -> crate::error::Result<String> {
+        Ok(self.label(&serde_json::from_slice::<Vec<_>>(key_json)?))
+    }
+
     /// Likewise, given its [`Self::key_text`].
     pub fn key_label(&self, side: Side, key_text: Option<&str>) -> String {
         format!("({})=({})", sql::list(self.key_columns(side).map(|column| &column.name)), shown(key_text))

@@ -1,12 +1,13 @@
 //! `reshard analyze`.
 
 use super::draw::{bar, label, paragraph, percent, table};
-use super::report::{Output, count, size};
+use super::report::Output;
 use super::sources::{self, Sample};
 use crate::advisor::analysis::{self, Analysis, Candidate, Options, TrapKind, Writes};
 use crate::advisor::name_all;
 use crate::error::Result;
 use crate::pg::sql;
+use crate::text::{count, size};
 use clap::Args;
 use indicatif::HumanCount;
 use std::collections::BTreeMap;

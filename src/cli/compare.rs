@@ -1,10 +1,11 @@
 //! `reshard plan --compare`.
 
 use super::draw::{paragraph, percent, table};
-use super::report::{Output, count};
-use crate::advisor::compare::{self, Comparison, MAX_KEYS, MAX_SHARDS};
+use super::report::Output;
+use crate::advisor::compare::{self, Contest, MAX_KEYS, MAX_SHARDS};
 use crate::advisor::{Origin, Start};
 use crate::error::{Context, Error, Result};
+use crate::text::count;
 use clap::Args;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -76,7 +77,7 @@ fn read(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-fn text(comparison: &Comparison, kind: &str) -> String {
+fn text(comparison: &Contest, kind: &str) -> String {
     let (shards, skew) = (comparison.shards, |skew: f64| format!("{skew:.2}"));
     let heading = format!(
         "{} on {shards} shards; the largest key has {} of the weight",

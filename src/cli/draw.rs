@@ -1,6 +1,6 @@
 //! Tables, bars and paragraphs that fit 80 columns and need no colour.
 
-use crate::plan::printable;
+use crate::text::printable;
 use comfy_table::{CellAlignment, Table, presets};
 
 const WIDTH: usize = 80;

@@ -1,8 +1,8 @@
 //! A forecast, as `plan` and the dry run print it.
 
 use super::draw::{paragraph, percent, table};
-use super::report::size;
 use crate::advisor::Forecast;
+use crate::text::size;
 use indicatif::{HumanCount, HumanDuration};
 use std::time::Duration;
 

@@ -8,6 +8,7 @@ use crate::fleet::Fleet;
 use crate::placement::Side;
 use crate::preflight::{self, Cleared, Survey};
 use crate::state::{Stage, State, Store};
+use crate::text::count;
 use crate::verify::Comparison;
 use serde_json::json;
 
@@ -56,7 +57,7 @@ pub async fn check(fleet: &Fleet, sql: bool) -> Result<Output> {
         return Ok(Output { text, fields });
     }
     let warnings: String = cleared.warnings.iter().map(|warning| format!("warning: {warning}\n")).collect();
-    let tables = report::count(cleared.layout.tables.len() as u64, "table");
+    let tables = count(cleared.layout.tables.len() as u64, "table");
     Ok(Output {
         text: format!("{warnings}{name} can start: {tables} on {} shards.", fleet.topology().names().len()),
         fields,
@@ -89,14 +90,14 @@ pub async fn dry_run(fleet: &Fleet) -> Result<Output> {
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let fleet = &fleet.with_new(&layout.new_shards);
     fleet.progress.begin("reading");
-    let findings = Comparison { fleet, side, tables: layout.tables, targets }.unaligned().await?;
-    let found = findings.report(fleet.topology()).passed(remedy)?;
+    let reckoning = Comparison { fleet, side, tables: layout.tables, targets }.unaligned().await?;
+    let found = reckoning.report(fleet.topology()).passed(remedy)?;
     let mut fields = json!(found);
     fields["warnings"] = json!(warnings);
     let mut text = report::flows(&found);
     // Once writes have switched, the flows lead back, and there is nothing left to foretell.
     if side == Side::From {
-        let forecast = crate::advisor::of_dry_run(fleet, &findings).await?;
+        let forecast = crate::advisor::of_dry_run(fleet, &reckoning).await?;
         text = format!("{text}\n\n{}", super::forecast::outlook(&forecast));
         fields["forecast"] = json!(forecast);
     }

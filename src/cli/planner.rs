@@ -3,12 +3,13 @@
 use super::compare::Compare;
 use super::draw::paragraph;
 use super::forecast;
-use super::report::{Output, count};
+use super::report::Output;
 use super::sources::{self, Sample};
-use crate::advisor::{self, Origin, Proposal, Request, Source, Start};
+use crate::advisor::{self, Database, Origin, Proposal, Request, Start};
 use crate::error::{Context, Error, Result};
 use crate::pg::sql;
-use crate::plan::{Standing, check_name};
+use crate::plan::{Outset, check_name};
+use crate::text::count;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use std::io::{self, Write};
@@ -113,15 +114,15 @@ impl Planner {
         let is_file = |source: &&String| Path::new(source).exists() || !is_address(source);
         let (files, databases): (Vec<_>, Vec<_>) = self.sources.iter().partition(is_file);
         let databases = sources::databases(databases)?;
-        let standing = match files[..] {
+        let outset = match files[..] {
             [] => None,
             [_] if databases.iter().any(|database| database.name.is_empty()) => {
                 return Err(Error::usage("beside a plan, an address needs the name of its shard: NAME=URL"));
             }
-            [path] => Some(Standing::after(&super::read_text(Path::new(path))?, path)?),
+            [path] => Some(Outset::after(&super::read_text(Path::new(path))?, path)?),
             _ => return Err(Error::usage("give one plan, the last that has run, or else URLs")),
         };
-        Ok(Origin { standing, databases, key: self.key.clone(), sample_bytes: self.sample.bytes })
+        Ok(Origin { outset, databases, key: self.key.clone(), sample_bytes: self.sample.bytes })
     }
 }
 
@@ -132,7 +133,7 @@ impl Change {
             check_name(name).context("--add takes NAME or NAME=URL")?;
             let given = address.map(sources::database);
             let conninfo = given.transpose().context(format_args!("--add {name}"))?.map(|it| it.conninfo);
-            Ok(Source { name: name.to_owned(), conninfo: conninfo.unwrap_or_default() })
+            Ok(Database { name: name.to_owned(), conninfo: conninfo.unwrap_or_default() })
         };
         self.name.iter().try_for_each(|name| check_name(name)).context("--name")?;
         Ok(Request {

@@ -1,7 +1,7 @@
 //! Progress on stderr: a bar on a terminal, and plain lines elsewhere.
 
-use super::report::{count, size};
 use crate::fleet::{Progress, Reading};
+use crate::text::{count, size};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use std::time::{Duration, Instant};
 

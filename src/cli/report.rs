@@ -5,8 +5,8 @@ use crate::error::{Error, Result};
 use crate::monitor::next_command;
 use crate::plan::Plan;
 use crate::state::{Answer, Wish};
+use crate::text::{count, size};
 use crate::verify::Report;
-use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
@@ -30,15 +30,6 @@ impl Output {
         self.fields["ok"] = json!(ok);
         self.fields
     }
-}
-
-pub fn count(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(number), if number == 1 { "" } else { "s" })
-}
-
-/// In the units of `[throttle]`.
-pub fn size(bytes: u64) -> String {
-    ByteSize(bytes).display().si().to_string()
 }
 
 pub fn flows(report: &Report) -> String {

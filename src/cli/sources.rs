@@ -1,6 +1,6 @@
 //! Databases on the command line. An argument may hold a password, so no error repeats one.
 
-use crate::advisor::Source;
+use crate::advisor::Database;
 use crate::error::{Context, Error, Result};
 use crate::pg::Endpoint;
 use crate::plan::check_name;
@@ -26,7 +26,7 @@ pub fn is_database(argument: &str) -> bool {
 }
 
 /// `URL` or `NAME=URL`. The name is empty if there is none.
-pub fn database(argument: &str) -> Result<Source> {
+pub fn database(argument: &str) -> Result<Database> {
     let is_address = |rest: &str| is_database(rest.split(' ').next().unwrap_or_default());
     // The value of one of libpq's own settings may have `=` in it too.
     let named = argument.split_once('=').filter(|&(name, rest)| {
@@ -42,10 +42,10 @@ pub fn database(argument: &str) -> Result<Source> {
     if conninfo.trim().is_empty() {
         return Err(Error::usage("a database's address is empty; is its variable set?"));
     }
-    Ok(Source { name: name.to_owned(), conninfo: conninfo.to_owned() })
+    Ok(Database { name: name.to_owned(), conninfo: conninfo.to_owned() })
 }
 
-pub fn databases<'a>(arguments: impl IntoIterator<Item = &'a String>) -> Result<Vec<Source>> {
+pub fn databases<'a>(arguments: impl IntoIterator<Item = &'a String>) -> Result<Vec<Database>> {
     let sources = arguments.into_iter().map(|argument| database(argument)).collect::<Result<Vec<_>>>()?;
     let mut seen = BTreeSet::new();
     match sources.iter().find(|source| !source.name.is_empty() && !seen.insert(&source.name)) {

@@ -1,14 +1,14 @@
 //! `reshard status` and `reshard history`.
 
 use super::progress::describe;
-use super::report::{Output, size};
+use super::report::Output;
 use crate::driver::not_started;
 use crate::error::Result;
 use crate::fleet::Fleet;
 use crate::monitor::{Monitor, Status};
 use crate::pg::sql;
-use crate::plan::printable;
 use crate::state::{Event, Store};
+use crate::text::{printable, size};
 use serde_json::json;
 
 pub const LABEL_WIDTH: usize = 14;

@@ -1,14 +1,13 @@
 //! `reshard status --watch`: the whole move on one screen, with no colour.
 
 use super::draw::label;
-use super::report::size;
 use super::status::{LABEL_WIDTH, facts};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, FlowReading, TableReading};
 use crate::monitor::{Monitor, Status};
 use crate::pg::sql;
-use crate::plan::printable;
 use crate::state::Phase;
+use crate::text::{printable, size};
 use console::{Alignment, Term, pad_str, truncate_str};
 use indicatif::HumanCount;
 use std::collections::{BTreeMap, VecDeque};

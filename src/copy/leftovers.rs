@@ -1,5 +1,6 @@
 //! Deleting copies, a range of pages at a time. No trigger or cascade fires.
 
+use super::sieve::Sieve;
 use super::{entries, in_flow, owner};
 use crate::catalog::{self, Table};
 use crate::error::Result;
@@ -18,6 +19,16 @@ pub async fn delete(mv: &Move, shard: ShardId, keeper: Side) -> Result<()> {
     for (table, name) in known::surviving(mv, shard).await? {
         if !table.is_reference() && !table.targets(mv.topology(), keeper.other(), shard).is_empty() {
             let leftover = format!("{} <> {me} AND {} = {me}", owner(table, keeper), owner(table, keeper.other()));
+            let sieve = Sieve::sample(&session, table, &name, catalog::files(&session, [&name]).await?[0]).await?;
+            let is_leftover = |key: &[u8]| {
+                let [kept, lost] = [keeper, keeper.other()].map(|side| table.owner(mv.topology(), side, Some(key)));
+                kept.is_some_and(|owner| owner != shard) && lost == Some(shard)
+            };
+            let verdicts = [false, true].map(|verdict| {
+                sieve.among(|key| is_leftover(key) == verdict).map(|among| format!("WHEN {among} THEN {verdict} "))
+            });
+            let leftover =
+                format!("CASE {}WHEN {leftover} THEN true END", verdicts.into_iter().flatten().collect::<String>());
             delete_where(mv, shard, &session, &name, &leftover).await?;
         }
     }
@@ -35,7 +46,7 @@ pub async fn any_unowned(mv: &Move, shard: ShardId, side: Side, table: &Table) -
         .session(shard)
         .texts(&format!("SELECT {} FROM ONLY {} t WHERE {unowned} LIMIT 1", table.key_json(), table.sql()))
         .await?;
-    key.into_iter().flatten().next().map(|key| Ok(table.label(&serde_json::from_str::<Vec<_>>(&key)?))).transpose()
+    key.into_iter().flatten().next().map(|key| table.label_of(key.as_bytes())).transpose()
 }
 
 /// Empties the stale tables of a source's flows, ready to be copied again.
@@ -80,8 +91,7 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
         while let Some(pages) = mv.throttle.next_range(shard, file, &mut left).await {
             let delete =
                 format!("DELETE FROM ONLY {} t WHERE {} AND {condition}", sql::table(table), catalog::in_pages(&pages));
-            let counted = mv.work(&format!("WITH gone AS ({delete} RETURNING 1) SELECT count(*) FROM gone"));
-            let rows: u64 = session.json(&counted).await?;
+            let rows = session.rows_changed(&mv.work(&delete)).await?;
             failpoint::reach("cleanup: one range");
             mv.progress.update(|reading| reading.rows += rows);
             mv.progress.advance(table, file.bytes_in(&pages));
@@ -91,20 +101,21 @@ async fn delete_where(mv: &Move, shard: ShardId, session: &Session, table: &Tabl
 
 /// On a new shard: empties every table that was copied.
 pub async fn truncate(mv: &Move, shard: ShardId) -> Result<()> {
+    let tables = known::surviving(mv, shard).await?;
     if mv.topology().is_directory() {
         // It may have taken keys that the directory does not list, and then those need the reference tables.
         delete(mv, shard, Side::From).await?;
-        for (_, name) in known::surviving(mv, shard).await?.iter().filter(|(table, _)| !table.is_reference()) {
+        for (_, name) in tables.iter().filter(|(table, _)| !table.is_reference()) {
             if mv.session(shard).text(&format!("SELECT EXISTS (TABLE ONLY {})", sql::table(name))).await? == "t" {
                 return Ok(());
             }
         }
-        for (_, name) in known::surviving(mv, shard).await?.iter().filter(|(table, _)| table.is_reference()) {
+        for (_, name) in tables.iter().filter(|(table, _)| table.is_reference()) {
             mv.run(shard, &format!("DELETE FROM ONLY {}", sql::table(name))).await?;
         }
         return Ok(());
     }
-    let names: Vec<_> = known::surviving(mv, shard).await?.iter().map(|(_, name)| sql::table(name)).collect();
+    let names: Vec<_> = tables.iter().map(|(_, name)| sql::table(name)).collect();
     let Some(first) = names.first() else { return Ok(()) };
     match mv
         .alter(shard, first, &format!("TRUNCATE {}", sql::list(names.iter().map(|name| format!("ONLY {name}")))))

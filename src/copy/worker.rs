@@ -1,7 +1,7 @@
 //! Copying one range after another from a source.
 
 use super::pump::{Columns, Pump};
-use super::sieve;
+use super::sieve::Sieve;
 use crate::catalog::{self, Column, File, Table};
 use crate::error::{Context, Result};
 use crate::failpoint;
@@ -38,7 +38,7 @@ pub struct Worker {
     source: ShardId,
     /// The table in which a second copy of a row has met a unique index.
     colliding: Option<TableName>,
-    /// That of the last table.
+    /// What [`Self::leaving`] gave for the last table.
     sieve: Option<(TableName, Option<String>)>,
 }
 
@@ -115,7 +115,7 @@ impl Worker {
         let (Job { table, file, pages, .. }, Sessions { from, to }) = (job, sessions);
         let (mv, side, source, name) = (&*self.mv, self.side, self.source, table.sql());
         if self.sieve.as_ref().is_none_or(|(of, _)| *of != table.name) {
-            self.sieve = Some((table.name.clone(), sieve::condition(mv, side, source, from, table, *file).await?));
+            self.sieve = Some((table.name.clone(), self.leaving(job).await?));
         }
         let sieve = self.sieve.as_ref().and_then(|(_, condition)| condition.as_deref());
         let targets: Vec<_> = job.targets.iter().map(|target| (*target, &to[target])).collect();
@@ -149,6 +149,20 @@ impl Worker {
         }
         let scanned = u64::from(file.page_bytes) * pages.len() as u64;
         Ok(Some(sieve.map_or(0, |_| scanned.saturating_sub(sent))))
+    }
+
+    /// A condition that spares a source which stays the sending of most rows that stay with it.
+    async fn leaving(&self, Job { table, file, .. }: &Job) -> Result<Option<String>> {
+        let Self { ref mv, side, source, .. } = *self;
+        if !mv.topology().stays(source) {
+            return Ok(None);
+        }
+        let session = mv.reader(source, "sample").await?;
+        let sieve = Sieve::sample(&session, table, &table.name, *file).await?;
+        mv.put_back(source, Access::Read, session);
+        let staying =
+            sieve.among(|key| table.owner_from(mv.topology(), side.other(), Some(key), source) == Some(source));
+        Ok(staying.map(|staying| format!("{staying} IS NOT TRUE")))
     }
 
     fn begin(&self, Job { table, file, pages, .. }: &Job, staged: bool) -> String {

@@ -6,15 +6,13 @@ use crate::placement::{ShardId, Side};
 use crate::preflight::Cleared;
 use crate::schema::guard::{self, Duty};
 use crate::schema::{publish, sequences};
+use crate::state::Store;
 
 const ID: &str = "MOVE_ID";
 
 pub fn footprint(fleet: &Fleet, cleared: &Cleared) -> String {
-    let values = [
-        ("name", &*fleet.plan.name),
-        ("lock", &format!("{LOCK_CLASS}, {GATE_LOCK}")),
-        ("control", include_str!("../../migrations/0001_moves.sql")),
-    ];
+    let values =
+        [("name", &*fleet.plan.name), ("lock", &format!("{LOCK_CLASS}, {GATE_LOCK}")), ("control", &Store::schema())];
     let shards = fleet.topology().all().map(|shard| on_shard(fleet, cleared, shard));
     sql::join([sql::fill(include_str!("footprint.sql"), &values)].into_iter().chain(shards), "\n")
 }

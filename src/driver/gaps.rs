@@ -97,11 +97,11 @@ pub async fn compare(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
     }
     mv.progress.begin("comparing");
     let tables = tables.into_iter().map(|index| mv.layout.tables[index].clone()).filter(|table| table.fuzzy).collect();
-    let mut findings = Comparison { tables, ..Comparison::of_move(mv, side) }.aligned(streams).await?;
-    let unnamed: Vec<_> = findings.damage.extract_if(.., |damage| damage.partial).map(|damage| damage.table).collect();
-    let named: usize = findings.damage.iter().map(|damage| damage.rows.len()).sum();
+    let mut reckoning = Comparison { tables, ..Comparison::of_move(mv, side) }.aligned(streams).await?;
+    let unnamed: Vec<_> = reckoning.damage.extract_if(.., |damage| damage.partial).map(|damage| damage.table).collect();
+    let named: usize = reckoning.damage.iter().map(|damage| damage.rows.len()).sum();
     tracing::info!("closing a gap in the stream: {named} rows and {} whole tables differ", unnamed.len());
-    verify::mark(mv, side, &findings).await?;
+    verify::mark(mv, side, &reckoning).await?;
     failpoint::reach("gap: rows marked");
     for (source, target) in flows {
         let sent = unnamed.iter().map(|table| &**table).filter(|table| table.flows(topology, side, source, target));

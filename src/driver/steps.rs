@@ -26,10 +26,9 @@ pub const MENDING: &str = "mending";
 pub async fn prepare(mv: &Move, state: &State) -> Result<()> {
     let (topology, new_shards) = (mv.topology(), mv.topology().followers(Side::From));
     // The schema is read before anything on the sources is altered.
-    let readers = topology.all().map(|shard| (shard, Access::Read));
     let writers =
         topology.receivers(Side::From).into_iter().flat_map(|shard| [(shard, Access::Write); 1 + ranges::WORKERS]);
-    tokio::try_join!(create::plan(mv), mv.open_spares(readers.chain(writers)))?;
+    tokio::try_join!(create::plan(mv), mv.open_spares(writers))?;
     failpoint::reach("prepare: schema stored");
     // Every shard can say where a key belongs before any refuses one, or a view asks.
     announce(mv, state).await?;
@@ -124,9 +123,9 @@ pub async fn finish(mv: &Move, streams: &Streams) -> Result<()> {
 pub async fn verify(mv: &Move, streams: &Streams, side: Side, step: Step) -> Result<Report> {
     let (topology, mut comparison) = (mv.topology(), Comparison::of_move(mv, side));
     if step == (Step::Verify { repair: true }) {
-        let findings = comparison.aligned(streams).await?;
-        findings.report(topology).lines().iter().for_each(|line| tracing::info!("repairing {line}"));
-        verify::repair(mv, streams, side, &findings).await?;
+        let reckoning = comparison.aligned(streams).await?;
+        reckoning.report(topology).lines().iter().for_each(|line| tracing::info!("repairing {line}"));
+        verify::repair(mv, streams, side, &reckoning).await?;
     }
     // Rows that the stream has yet to miss would otherwise cast doubt on this very verification.
     streams.catch_up(&topology.sources(side)).await?;
@@ -135,8 +134,8 @@ pub async fn verify(mv: &Move, streams: &Streams, side: Side, step: Step) -> Res
     if step == Step::Reverify {
         comparison.tables = doubtful;
     }
-    let findings = comparison.aligned(streams).await?;
-    let report = findings
+    let reckoning = comparison.aligned(streams).await?;
+    let report = reckoning
         .report(topology)
         .passed("`reshard verify --repair` copies rows again from the side that owns writes.")?;
 
@@ -186,8 +185,8 @@ pub async fn align(mv: &Move, streams: &Streams, side: Side) -> Result<()> {
     }
     let mut comparison = Comparison::of_move(mv, side);
     comparison.tables.retain(|table| table.is_reference());
-    let findings = comparison.aligned(streams).await?;
-    verify::repair(mv, streams, side, &findings).await
+    let reckoning = comparison.aligned(streams).await?;
+    verify::repair(mv, streams, side, &reckoning).await
 }
 
 pub async fn drop_slots(mv: &Move) -> Result<()> {

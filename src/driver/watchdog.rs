@@ -1,11 +1,11 @@
 //! What protects production whatever the driver is doing, also while it cannot reach every server.
 
 use crate::error::Result;
-use crate::fleet::{Fleet, Hold, Tenancy, health, slot_name};
-use crate::pg::{Access, sql};
+use crate::fleet::{Brake, Fleet, Tenancy, from_slot, health, slot_name};
+use crate::pg::Access;
 use crate::placement::ShardId;
 use crate::state::Store;
-use bytesize::ByteSize;
+use crate::text::size;
 use futures_util::future::join_all;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ const RETENTION_POLL: Duration = Duration::from_secs(1);
 /// Runs `work` with its throttle obeying `pause` and `throttle` and the shards' health. If it `drives`,
 /// slots that retain too much are given up.
 pub async fn beside<T>(fleet: &Fleet, drives: bool, work: impl Future<Output = T>) -> T {
-    fleet.throttle.hold(Hold::Steering, Some("starting".to_owned()));
+    fleet.throttle.hold(Brake::Steering, Some("starting".to_owned()));
     let retention = join_all(fleet.topology().all().filter(|_| drives).map(async |shard| {
         // A short command makes no connections for this.
         tokio::time::sleep(RETENTION_POLL).await;
@@ -24,7 +24,7 @@ pub async fn beside<T>(fleet: &Fleet, drives: bool, work: impl Future<Output = T
     let steering = forever(STEERING_POLL, async || {
         let followed = follow_steering(fleet).await;
         // With the control database out of reach, only a pause that was seen goes on.
-        fleet.throttle.lift(Hold::Steering, "starting");
+        fleet.throttle.lift(Brake::Steering, "starting");
         followed
     });
     tokio::select! {
@@ -49,7 +49,7 @@ async fn follow_steering(fleet: &Fleet) -> Result<()> {
     loop {
         let steering = store.in_time(store.steering()).await?;
         fleet.throttle.set_rates(steering.rates(&fleet.plan.throttle.rates, fleet.began));
-        fleet.throttle.hold(Hold::Steering, steering.paused.then(|| "paused until `reshard resume`".to_owned()));
+        fleet.throttle.hold(Brake::Steering, steering.paused.then(|| "paused until `reshard resume`".to_owned()));
         tokio::time::sleep(STEERING_POLL).await;
     }
 }
@@ -64,7 +64,7 @@ async fn spare_disk(fleet: &Fleet, shard: ShardId) -> Result<()> {
             None => tokio::time::sleep(RETENTION_POLL).await,
         }
     };
-    let slot = format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(&slot_name(move_id, shard)));
+    let slot = from_slot(&slot_name(move_id, shard));
     let over = format!("SELECT EXISTS (SELECT {slot} AND pg_current_wal_lsn() - restart_lsn > {most})");
     while session.in_time(session.text(&over)).await? != "t" {
         tokio::time::sleep(RETENTION_POLL).await;
@@ -77,7 +77,7 @@ async fn spare_disk(fleet: &Fleet, shard: ShardId) -> Result<()> {
     tracing::warn!(
         "shard {} kept over {} of WAL for the move, which is max_retained_wal, so its slot was given up; its flows will be compared and mended",
         fleet.name(shard),
-        ByteSize(most.get()).display().si()
+        size(most.get())
     );
     Ok(())
 }

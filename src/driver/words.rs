@@ -4,8 +4,8 @@ use super::machine::{Outcome, Step};
 use crate::error::{Kind, Result};
 use crate::placement::Side;
 use crate::state::{Answer, Deed, State, Subject, Wish};
+use crate::text::count;
 use crate::verify::Report;
-use indicatif::HumanCount;
 use std::time::Duration;
 
 pub fn activity(step: Step) -> &'static str {
@@ -58,7 +58,7 @@ pub fn step(
     report: Option<&Report>,
 ) -> Deed {
     let ending = match (outcome, report) {
-        (Outcome::Verified(_), Some(report)) => format!("{} moving rows are equal", HumanCount(report.rows_moving)),
+        (Outcome::Verified(_), Some(report)) => format!("equal, in {}", count(report.rows_moving, "moving row")),
         (Outcome::Differs, _) => "checksums differ".to_owned(),
         (Outcome::Void, _) => "put off, as a table has changed".to_owned(),
         (Outcome::Undone, _) => "given up".to_owned(),

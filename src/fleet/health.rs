@@ -1,6 +1,6 @@
 //! Holding bulk work back while a shard's replicas lag, or the user's own query says so.
 
-use super::{Fleet, Hold};
+use super::{Brake, Fleet};
 use crate::error::{Cause, Result};
 use crate::pg::{Access, Lsn, Session, sql};
 use crate::placement::{ShardId, Side};
@@ -30,13 +30,13 @@ struct Replica {
 pub async fn watch(fleet: &Fleet) {
     let on_shard = async |shard| {
         let unasked = fleet.plan.throttle.health_query.as_ref().map(|_| "asking health_query".to_owned());
-        fleet.throttle.hold(Hold::Health(shard), unasked);
+        fleet.throttle.hold(Brake::Health(shard), unasked);
         loop {
             // Work on a shard that does not answer fails by itself.
             if let Err(error) = watch_shard(&fleet.afresh(), shard).await {
                 tracing::debug!("health: {error}");
             }
-            fleet.throttle.hold(Hold::Health(shard), None);
+            fleet.throttle.hold(Brake::Health(shard), None);
             tokio::time::sleep(POLL).await;
         }
     };
@@ -67,7 +67,7 @@ async fn watch_shard(fleet: &Fleet, shard: ShardId) -> Result<()> {
         if reason.is_none() {
             reason = complaint(fleet, shard, &session).await?;
         }
-        fleet.throttle.hold(Hold::Health(shard), reason.map(|reason| format!("{}: {reason}", session.place())));
+        fleet.throttle.hold(Brake::Health(shard), reason.map(|reason| format!("{}: {reason}", session.place())));
         tokio::time::sleep(POLL).await;
     }
 }

@@ -11,8 +11,8 @@ mod throttle;
 
 pub use progress::{FlowReading, MOST_FLOWS, Progress, Reading, TableReading};
 pub use tenancy::Tenancy;
-pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, shard_schema, slot_name};
-pub use throttle::{Hold, Meter, Throttle};
+pub use term::{Claim, GATE_LOCK, LOCK_CLASS, Move, from_slot, shard_schema, slot_name};
+pub use throttle::{Brake, Meter, Throttle};
 
 use crate::catalog::Catalog;
 use crate::error::{Context, Error, Result};

@@ -49,6 +49,13 @@ impl Fleet {
         each(wanted, open).await.map(drop)
     }
 
+    /// Takes over those of `earlier` that lead to the same servers, and closes its others.
+    pub(super) fn inherit_spares(&self, earlier: &Self) {
+        let mut spares = std::mem::take(&mut *earlier.spares());
+        spares.retain(|&(shard, access), _| access == Access::Read && self.instance(shard) == earlier.instance(shard));
+        self.spares().extend(spares);
+    }
+
     pub fn close_spares(&self) {
         self.spares().clear();
     }

@@ -58,7 +58,7 @@ impl Deref for Move {
 
 impl Move {
     pub async fn claim(fleet: &Fleet, id: &str, term: i64, layout: Layout, claim: Claim) -> Result<Self> {
-        fleet.close_spares();
+        let earlier = fleet;
         let fleet =
             Fleet { application: format!("reshard {id} {term}"), ..fleet.afresh().with_new(&layout.new_shards) };
         let stored = if claim == Claim::Start { sql::literal(&serde_json::to_string(&layout)?) } else { String::new() };
@@ -80,6 +80,7 @@ impl Move {
             }
         });
         let (held, sessions): (Vec<_>, Vec<_>) = claimed.await?.into_iter().unzip();
+        fleet.inherit_spares(earlier);
         let dead = fleet.topology().all().filter(|shard| sessions[shard.0].is_none()).collect();
         let begin_work = match failpoint::broken("term") {
             true => "SELECT pg_logical_emit_message(true, 'reshard', 'own')".to_owned(),
@@ -165,6 +166,11 @@ pub fn shard_schema() -> String {
 
 pub fn slot_name(move_id: &str, shard: ShardId) -> String {
     format!("reshard_{move_id}_{}", shard.0)
+}
+
+/// The end of a query for a slot's row.
+pub fn from_slot(slot: &str) -> String {
+    format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(slot))
 }
 
 /// Says whether the shard is now under this term.

@@ -23,7 +23,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(10);
 
 /// What can stop bulk work.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Hold {
+pub enum Brake {
     Steering,
     Health(ShardId),
 }
@@ -36,7 +36,7 @@ pub struct Throttle {
 
 #[derive(Default)]
 struct Holds {
-    reasons: BTreeMap<Hold, String>,
+    reasons: BTreeMap<Brake, String>,
     waived: bool,
 }
 
@@ -81,7 +81,7 @@ impl Throttle {
     }
 
     /// Holds bulk work for a reason, or with none lifts the hold.
-    pub fn hold(&self, hold: Hold, reason: Option<String>) {
+    pub fn hold(&self, hold: Brake, reason: Option<String>) {
         self.holds.send_modify(|holds| {
             match reason {
                 Some(reason) => holds.reasons.insert(hold, reason),
@@ -92,7 +92,7 @@ impl Throttle {
     }
 
     /// Lifts a hold if it has this reason.
-    pub fn lift(&self, hold: Hold, reason: &str) {
+    pub fn lift(&self, hold: Brake, reason: &str) {
         if self.holds.borrow().reasons.get(&hold).is_some_and(|held| held == reason) {
             self.hold(hold, None);
         }

@@ -9,8 +9,8 @@ mod status;
 pub use status::{ShardStatus, Status, next_command};
 
 use crate::error::Result;
-use crate::fleet::{Fleet, slot_name};
-use crate::pg::{Session, sql};
+use crate::fleet::{Fleet, from_slot, slot_name};
+use crate::pg::Session;
 use crate::placement::ShardId;
 use crate::state::{Event, Store};
 use futures_util::future::join_all;
@@ -56,8 +56,8 @@ impl Monitor {
 
 async fn slot(fleet: &Fleet, move_id: &str, shard: ShardId, kept: &mut Option<Session>) -> Slot {
     let query = format!(
-        "SELECT pg_current_wal_insert_lsn() - restart_lsn FROM pg_replication_slots WHERE slot_name = {} AND wal_status <> 'lost'",
-        sql::literal(&slot_name(move_id, shard))
+        "SELECT pg_current_wal_insert_lsn() - restart_lsn {} AND wal_status <> 'lost'",
+        from_slot(&slot_name(move_id, shard))
     );
     let reading = async {
         let session = match kept.take().filter(|session| !session.client().is_closed()) {

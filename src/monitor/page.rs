@@ -2,21 +2,17 @@
 //!
 //! An error may quote a row's key or a hook's output, so none is shown: nobody logs in to see this page.
 
-use super::serve::{LOOK_INTERVAL, View};
+use super::serve::{LOOK_INTERVAL, Latest};
 use super::{Status, picture};
 use crate::fleet::Reading;
-use crate::plan::{Plan, printable};
+use crate::plan::Plan;
 use crate::state::{Event, Phase};
-use bytesize::ByteSize;
+use crate::text::{printable, size};
 use indicatif::HumanCount;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-pub(super) fn size(bytes: u64) -> String {
-    ByteSize(bytes).display().si().to_string()
-}
-
-pub(super) fn html(plan: &Plan, view: &View) -> String {
-    let status = view.status.as_ref().map(|(status, _)| status);
+pub(super) fn html(plan: &Plan, latest: &Latest) -> String {
+    let status = latest.status.as_ref().map(|(status, _)| status);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -30,7 +26,7 @@ pub(super) fn html(plan: &Plan, view: &View) -> String {
             }
             body {
                 h1 { (plan.name) }
-                @if view.fresh().is_none() {
+                @if latest.fresh().is_none() {
                     p.alert { "The move's state cannot be read just now, so anything below is out of date. The driver's log says why." }
                 }
                 @if let Some(status) = status {
@@ -39,11 +35,11 @@ pub(super) fn html(plan: &Plan, view: &View) -> String {
                         section { h2 { "Shards and flows" } (picture::shards(status)) (flows(status)) }
                         section {
                             h2 { "Lag" }
-                            (picture::lag(&view.lags, plan.cutover.max_lag))
+                            (picture::lag(&latest.lags, plan.cutover.max_lag))
                             @if let Some(progress) = status.progress.as_ref().filter(|it| it.total > 0) { (tables(progress)) }
                         }
                     }
-                    (events(&view.events))
+                    (events(&latest.events))
                 }
             }
         }

@@ -1,9 +1,9 @@
 //! The drawings on the status page.
 
-use super::page::size;
 use super::{ShardStatus, Status};
 use crate::fleet::FlowReading;
 use crate::placement::Side;
+use crate::text::size;
 use maud::{Markup, html};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -31,7 +31,7 @@ const CLIENT_DEADLINE: Duration = Duration::from_secs(10);
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 #[derive(Default)]
-pub(super) struct View {
+pub(super) struct Latest {
     /// The last that could be read, and when.
     pub status: Option<(Status, Instant)>,
     pub failing: bool,
@@ -40,7 +40,7 @@ pub(super) struct View {
     pub lags: VecDeque<(Instant, f64)>,
 }
 
-impl View {
+impl Latest {
     pub fn fresh(&self) -> Option<&Status> {
         self.status.as_ref().filter(|(_, at)| !self.failing && at.elapsed() < FRESH).map(|(status, _)| status)
     }
@@ -55,57 +55,57 @@ pub async fn start(fleet: &Fleet, address: &str) -> Result<AbortOnDropHandle<()>
     };
     let listener = TcpListener::bind(address).await.map_err(unusable)?;
     tracing::info!("serving the status page, /metrics and /healthz on http://{}", listener.local_addr()?);
-    let (fleet, (seen, view)) = (fleet.clone(), watch::channel(View::default()));
+    let (fleet, (seen, latest)) = (fleet.clone(), watch::channel(Latest::default()));
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
-        tokio::join!(keep_looking(&fleet, seen), accept(listener, fleet.plan.clone(), view));
+        tokio::join!(keep_looking(&fleet, seen), accept(listener, fleet.plan.clone(), latest));
     })))
 }
 
-async fn keep_looking(fleet: &Fleet, seen: watch::Sender<View>) {
+async fn keep_looking(fleet: &Fleet, seen: watch::Sender<Latest>) {
     let mut monitor = Monitor::new(fleet);
     loop {
         let looked = monitor.look(EVENTS).await.inspect_err(|error| tracing::debug!("status page: {error}"));
-        seen.send_modify(|view| {
-            view.failing = looked.is_err();
+        seen.send_modify(|latest| {
+            latest.failing = looked.is_err();
             let Ok((status, events)) = looked else { return };
-            view.lags.retain(|(at, _)| at.elapsed() < TREND);
-            view.lags.extend(status.lag_seconds.map(|lag| (Instant::now(), lag)));
-            (view.status, view.events) = (Some((status, Instant::now())), events);
+            latest.lags.retain(|(at, _)| at.elapsed() < TREND);
+            latest.lags.extend(status.lag_seconds.map(|lag| (Instant::now(), lag)));
+            (latest.status, latest.events) = (Some((status, Instant::now())), events);
         });
         tokio::time::sleep(LOOK_INTERVAL).await;
     }
 }
 
-async fn accept(listener: TcpListener, plan: Arc<Plan>, view: watch::Receiver<View>) {
+async fn accept(listener: TcpListener, plan: Arc<Plan>, latest: watch::Receiver<Latest>) {
     let mut clients = JoinSet::new();
     loop {
         while clients.try_join_next().is_some() || clients.len() >= MOST_CLIENTS && clients.join_next().await.is_some()
         {
         }
         match listener.accept().await {
-            Ok((socket, _)) => drop(clients.spawn(attend(socket, plan.clone(), view.clone()))),
+            Ok((socket, _)) => drop(clients.spawn(attend(socket, plan.clone(), latest.clone()))),
             // Such as having no file descriptor left.
             Err(_) => tokio::time::sleep(LOOK_INTERVAL).await,
         }
     }
 }
 
-async fn attend(socket: TcpStream, plan: Arc<Plan>, view: watch::Receiver<View>) {
+async fn attend(socket: TcpStream, plan: Arc<Plan>, latest: watch::Receiver<Latest>) {
     let service =
-        service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&request, &plan, &view.borrow()))));
+        service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&request, &plan, &latest.borrow()))));
     let exchange = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
     drop(tokio::time::timeout(CLIENT_DEADLINE, exchange).await);
 }
 
-fn answer<B>(request: &Request<B>, plan: &Plan, view: &View) -> Response<Full<Bytes>> {
+fn answer<B>(request: &Request<B>, plan: &Plan, latest: &Latest) -> Response<Full<Bytes>> {
     let plain = |status, text: &str| (status, "text/plain; charset=utf-8", format!("{text}\n"));
     let (status, content_type, body) = match request.uri().path() {
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
             plain(StatusCode::METHOD_NOT_ALLOWED, "this server is read-only")
         }
-        "/" => (StatusCode::OK, "text/html; charset=utf-8", page::html(plan, view)),
-        "/metrics" => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::text(plan, view.fresh())),
-        "/healthz" if view.fresh().is_some() => plain(StatusCode::OK, "ok"),
+        "/" => (StatusCode::OK, "text/html; charset=utf-8", page::html(plan, latest)),
+        "/metrics" => (StatusCode::OK, metrics::CONTENT_TYPE, metrics::text(plan, latest.fresh())),
+        "/healthz" if latest.fresh().is_some() => plain(StatusCode::OK, "ok"),
         "/healthz" => plain(StatusCode::SERVICE_UNAVAILABLE, "the move's state cannot be read"),
         _ => plain(StatusCode::NOT_FOUND, "there are only /, /metrics and /healthz"),
     };

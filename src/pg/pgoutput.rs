@@ -19,6 +19,7 @@ pub enum Message<'a> {
     /// `commit` is where the transaction's commit record starts.
     Begin {
         commit: Lsn,
+        unix_micros: i64,
     },
     Commit {
         end: Lsn,
@@ -78,11 +79,11 @@ struct Input<'a>(&'a [u8]);
 impl<'a> Input<'a> {
     fn message(&mut self) -> Option<Message<'a>> {
         Some(match self.byte()? {
-            b'B' => Message::Begin { commit: Lsn(self.0.try_get_u64().ok()?) },
+            b'B' => Message::Begin { commit: Lsn(self.0.try_get_u64().ok()?), unix_micros: self.time()? },
             b'C' => {
                 self.take(9)?;
                 let end = Lsn(self.0.try_get_u64().ok()?);
-                Message::Commit { end, unix_micros: self.0.try_get_i64().ok()?.checked_add(EPOCH_MICROS)? }
+                Message::Commit { end, unix_micros: self.time()? }
             }
             b'R' => {
                 let (id, _schema, _name, _identity) = (self.word()?, self.name()?, self.name()?, self.byte()?);
@@ -110,6 +111,10 @@ impl<'a> Input<'a> {
             b'O' | b'Y' => Message::Other,
             _ => return None,
         })
+    }
+
+    fn time(&mut self) -> Option<i64> {
+        self.0.try_get_i64().ok()?.checked_add(EPOCH_MICROS)
     }
 
     fn new_tuple(&mut self) -> Option<Tuple<'a>> {

@@ -11,7 +11,7 @@ use postgres_protocol::message::frontend;
 
 const READ_BYTES: usize = 256 << 10;
 
-pub enum Event {
+pub enum Frame {
     /// One pgoutput message, and when the server sent it.
     Data { message: Bytes, sent_micros: i64 },
     /// Everything that committed before `sent` has been sent.
@@ -45,7 +45,7 @@ impl Replication {
     }
 
     /// The next event that has been read in full, if any.
-    pub fn buffered(&mut self) -> Result<Option<Event>> {
+    pub fn buffered(&mut self) -> Result<Option<Frame>> {
         let mut data = match self.wire.buffered().context(&self.place)? {
             None => return Ok(None),
             Some(Message::CopyData(body)) => body.into_bytes(),
@@ -55,18 +55,18 @@ impl Replication {
             Some(b'w') if data.len() > 25 => {
                 data.advance(17);
                 let sent_micros = data.get_i64().saturating_add(EPOCH_MICROS);
-                Ok(Some(Event::Data { message: data, sent_micros }))
+                Ok(Some(Frame::Data { message: data, sent_micros }))
             }
             Some(b'k') if data.len() == 18 => {
-                Ok(Some(Event::Keepalive { sent: Lsn((&data[1..]).get_u64()), reply: data[17] == 1 }))
+                Ok(Some(Frame::Keepalive { sent: Lsn((&data[1..]).get_u64()), reply: data[17] == 1 }))
             }
             _ => Err(Error::failed(format!("{}: a replication message cannot be read", self.place))),
         }
     }
 
-    /// Waits for more bytes, and returns how many came. Nothing is lost if it is cancelled.
-    pub async fn read(&mut self) -> Result<usize> {
-        self.wire.fill(READ_BYTES).await.context(&self.place)
+    /// Waits for more bytes, and says whether it has read all that have come. Nothing is lost if it is cancelled.
+    pub async fn read(&mut self) -> Result<bool> {
+        Ok(self.wire.fill(READ_BYTES).await.context(&self.place)? < READ_BYTES)
     }
 
     /// Lets the server forget everything before `flushed`.

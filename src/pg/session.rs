@@ -54,6 +54,12 @@ impl Session {
         Ok(messages.into_iter().filter_map(first).collect())
     }
 
+    /// Like [`Self::batch`], and returns the count of the last statement.
+    pub async fn rows_changed(&self, sql: &str) -> Result<u64> {
+        let last = self.client.simple_query(sql).await.context(&self.place)?.pop();
+        Ok(if let Some(SimpleQueryMessage::CommandComplete(rows)) = last { rows } else { 0 })
+    }
+
     /// The last value of [`Self::texts`].
     pub async fn text(&self, sql: &str) -> Result<String> {
         let last = self.texts(sql).await?.pop().flatten();

@@ -13,6 +13,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use std::path::Path;
 use std::sync::Arc;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -26,8 +27,10 @@ pub async fn connect(
     endpoint: &Endpoint,
     host: &Host,
     tcp: TcpStream,
-) -> Result<(TlsStream<TcpStream>, Option<Vec<u8>>)> {
+) -> Result<(TlsStream<BufReader<TcpStream>>, Option<Vec<u8>>)> {
     let name = ServerName::try_from(host.name.clone()).map_err(|error| Error::usage(error.to_string()))?;
+    // By itself, rustls reads 4 kB at a time.
+    let tcp = BufReader::with_capacity(64 << 10, tcp);
     let stream = TlsConnector::from(Arc::new(config(endpoint)?)).connect(name, tcp).await?;
     let binding = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(|own| {
         use algorithms::*;

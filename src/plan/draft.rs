@@ -1,8 +1,9 @@
 //! Writing a plan for a person to review, with a comment on each choice.
 
 use super::tables::identifier;
-use super::{Standing, TableName, TableRule};
+use super::{Outset, TableName, TableRule};
 use crate::placement::{Scheme, Spec, Splits};
+use crate::text::printable;
 use std::collections::BTreeMap;
 use toml_writer::{ToTomlKey, ToTomlValue};
 
@@ -22,7 +23,7 @@ pub struct Draft {
     pub name: String,
     pub heading: String,
     /// The shards as they are, with every address and rule of the new plan.
-    pub standing: Standing,
+    pub outset: Outset,
     pub to: Spec,
     pub table_notes: BTreeMap<TableName, Note>,
     /// Each is written above `[to]`.
@@ -47,15 +48,9 @@ impl Note {
     }
 }
 
-/// With escapes for all that could end a comment, or steer a terminal.
-pub fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
-
 impl Draft {
     pub fn text(&self) -> String {
-        let Standing { addresses, settings, spec, .. } = &self.standing;
+        let Outset { addresses, settings, spec, .. } = &self.outset;
         let (sections, values): (Vec<_>, Vec<_>) = settings.iter().partition(|(_, value)| value.is_table());
         let mut lines = vec![Note::plain(&self.heading).lines(), setting("name", &self.name)];
         lines.extend(values.into_iter().map(|(name, value)| format!("{name} = {value}")));
@@ -78,7 +73,7 @@ impl Draft {
 
     /// In groups by their kind of rule.
     fn tables(&self) -> Vec<String> {
-        let tables = &self.standing.tables;
+        let tables = &self.outset.tables;
         let mut named: Vec<_> = tables.named.iter().collect();
         named.sort_by_key(|(_, rule)| match rule {
             TableRule::Key { .. } => 0,

@@ -4,23 +4,23 @@ mod draft;
 mod fault;
 mod hooks;
 mod map;
+mod outset;
 mod pins;
 mod placement;
 mod schema;
 mod schemes;
 mod settings;
-mod standing;
 mod tables;
 mod throttle;
 
-pub use draft::{Draft, Note, printable};
+pub use draft::{Draft, Note};
 pub use hooks::Hooks;
 pub use map::{KeyTypes, Location, Map};
+pub use outset::{Outset, check_name, default_spec, expand};
 pub use schema::json_schema;
 pub use settings::suggestion;
-pub use standing::{Standing, check_name, default_spec, expand};
 pub use tables::{TableName, TableRule, Tables};
-pub use throttle::{Rate, Rates, Throttle, parse_rate};
+pub use throttle::{Rate, Rates, ThrottleSettings, parse_rate};
 
 use crate::error::Result;
 use crate::placement::{Side, Topology};
@@ -43,7 +43,7 @@ pub struct Plan {
     pub topology: Topology,
     pub scatter_queries_filtered: bool,
     pub sequences: SequenceMode,
-    pub throttle: Throttle,
+    pub throttle: ThrottleSettings,
     pub cutover: Cutover,
     pub hooks: Hooks,
     /// The file that it was read from.
@@ -189,7 +189,7 @@ impl Plan {
             topology,
             scatter_queries_filtered: filtered.transpose()?.is_some(),
             sequences,
-            throttle: Throttle::read(&file.throttle)?,
+            throttle: ThrottleSettings::read(&file.throttle)?,
             cutover: Cutover {
                 max_lag: settings::duration(&file.cutover.max_lag, Duration::from_secs(1))?,
                 max_pause: settings::duration(&file.cutover.max_pause, Duration::from_millis(500))?,

@@ -1,6 +1,7 @@
 //! The `[throttle]` section.
 
 use super::{Fault, Text, settings};
+use crate::text::size;
 use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -51,14 +52,14 @@ pub struct Rates {
 impl fmt::Display for Rates {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let limits = [(self.copy, "from each shard"), (self.per_target, "to each shard"), (self.total, "in all")];
-        let limit = |(rate, what): (Rate, _)| Some(format!("{}/s {what}", ByteSize(rate?.get()).display().si()));
+        let limit = |(rate, what): (Rate, _)| Some(format!("{}/s {what}", size(rate?.get())));
         let limits: Vec<_> = limits.into_iter().filter_map(limit).collect();
         f.write_str(&if limits.is_empty() { "off".to_owned() } else { limits.join(", ") })
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Throttle {
+pub struct ThrottleSettings {
     pub rates: Rates,
     pub max_replica_lag: Option<Duration>,
     /// By `application_name`.
@@ -68,7 +69,7 @@ pub struct Throttle {
     pub max_retained_wal: Option<NonZeroU64>,
 }
 
-impl Throttle {
+impl ThrottleSettings {
     pub(super) fn read(section: &Section) -> Result<Self, Fault> {
         let rate = |text: &Option<Text>, default| match text {
             Some(text) => parse_rate(text.get_ref()).map_err(|why| Fault::at(text, why)),

@@ -134,7 +134,7 @@ async fn rows_together(
         let Some((ours, theirs)) = owners.filter(|(ours, theirs)| ours != theirs && original) else { continue };
         named += 1;
         if named <= MOST_NAMED {
-            let row = child.label(&serde_json::from_slice::<Vec<_>>(&value(3)?.unwrap_or_default())?);
+            let row = child.label_of(&value(3)?.unwrap_or_default())?;
             let with = value(1)?
                 .map(|key| format!(" with {}", parent.key_label(Side::To, Some(&String::from_utf8_lossy(&key)))))
                 .unwrap_or_default();

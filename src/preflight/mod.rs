@@ -22,7 +22,7 @@ use crate::fleet::{Fleet, each};
 use crate::pg::{Access, Session};
 use crate::placement::{KeyType, ShardId, Side};
 use crate::state::{Stage, State};
-use servers::Server;
+use servers::ServerFacts;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ use std::sync::Arc;
 struct Shard {
     id: ShardId,
     session: Session,
-    server: Server,
+    server: ServerFacts,
     catalog: Catalog,
 }
 
@@ -103,7 +103,7 @@ impl<'a> Survey<'a> {
     async fn take(fleet: &'a Fleet, earlier: Option<(&'a Layout, &State)>) -> Result<Self> {
         let visit = async |id| {
             let session = fleet.reader(id, "check").await?;
-            let (server, catalog) = tokio::try_join!(Server::read(&session), Catalog::read(&session))?;
+            let (server, catalog) = tokio::try_join!(ServerFacts::read(&session), Catalog::read(&session))?;
             Ok::<_, Error>(Shard { id, session, server, catalog })
         };
         let (stage, side) =

@@ -126,8 +126,7 @@ async fn pass_checks(survey: &Survey<'_>, shard: &Shard, table: &Table) -> Resul
                 if table.is_reference()
                     || table.owner(topology, Side::To, format.value(fields, 0)?.as_deref()) == Some(target.id)
                 {
-                    let row =
-                        table.label(&serde_json::from_slice::<Vec<_>>(&format.value(fields, 1)?.unwrap_or_default())?);
+                    let row = table.label_of(&format.value(fields, 1)?.unwrap_or_default())?;
                     let message = format!(
                         "table {}: row {row} breaks the check {name}, which shard {} enforces on new rows",
                         table.name,

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use std::collections::BTreeSet;
 
 #[derive(Deserialize)]
-pub struct Server {
+pub struct ServerFacts {
     database: String,
     pub role: String,
     pub encoding: String,
@@ -40,7 +40,7 @@ pub struct Server {
     pub earlier: Option<Tenancy>,
 }
 
-impl Server {
+impl ServerFacts {
     pub async fn read(session: &Session) -> Result<Self> {
         let (server, earlier) = tokio::try_join!(session.json(include_str!("server.sql")), Tenancy::read(session))?;
         Ok(Self { earlier, ..server })
@@ -129,7 +129,7 @@ fn settings(survey: &Survey, shard: &Shard) {
     }
     // One for the stream, and one that exports snapshots.
     let streams = 2 * together.clone().count();
-    let connections = together.map(|shard| 11 + 4 * survey.fleet.topology().neighbours(shard.id).len()).sum();
+    let connections = together.map(|shard| 14 + 4 * survey.fleet.topology().neighbours(shard.id).len()).sum();
     for (free, needed, setting) in [
         (server.free_slots, streams, "max_replication_slots"),
         (server.free_senders, streams, "max_wal_senders"),
@@ -150,7 +150,7 @@ async fn privileges(survey: &Survey<'_>, shard: &Shard) -> Result<()> {
         survey.fleet.connect(shard.id, "check", Access::Write),
         survey.fleet.replication(shard.id, "check"),
         // An address that leads to several servers shows that only over several connections.
-        each(0..2, |_| survey.fleet.scanner(shard.id, "check", Access::Read))
+        survey.fleet.scanner(shard.id, "check", Access::Read)
     );
     if let Err(error) = reading {
         survey.findings.problem(error.message, "Give the primary's own address.");

@@ -1,6 +1,7 @@
 //! Setting a router up.
 
-use super::atlas::{Atlas, Settings, View};
+use super::atlas::{Atlas, Settings};
+use super::view::View;
 use super::{Error, Router};
 use crate::pg::Endpoint;
 use crate::placement::Spec;

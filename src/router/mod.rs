@@ -7,6 +7,7 @@ mod atlas;
 mod builder;
 mod error;
 mod pool;
+mod view;
 
 pub use builder::Builder;
 pub use error::Error;
@@ -14,7 +15,7 @@ pub use tokio_postgres::{Client, IsolationLevel, Row};
 
 use crate::pg::sql;
 use crate::placement::{Key, Side};
-use atlas::{Atlas, View};
+use atlas::Atlas;
 use futures_util::future::try_join_all;
 use pool::Transaction;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_postgres::types::ToSql;
 use tokio_util::task::AbortOnDropHandle;
+use view::View;
 
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
 /// One snapshot serves both the shard's confirmation and the rows.

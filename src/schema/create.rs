@@ -4,28 +4,19 @@
 //! off, so it runs once however often the move is interrupted.
 
 use super::dump::{self, Part, Statement};
-use crate::error::{Context, Error, Kind, Result};
+use super::lane::{ALL_SMALL, Lane, Stored, waves};
+use crate::catalog::Table;
+use crate::error::{Context, Kind, Result};
 use crate::fleet::{Move, each};
-use crate::pg::{Access, Session, sql};
+use crate::pg::{Access, sql};
 use crate::placement::{ShardId, Side};
 use crate::plan::TableName;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use tokio_postgres::error::SqlState;
 
-/// Few enough that the locks of one transaction fit any server.
-const TABLES_BATCH: usize = 100;
-
 /// Indexes that a shard builds at once.
 const LANES: usize = 2;
-
-/// The lock timeout is under the deadlock timeout, so that it is this session that yields to a stream.
-/// Parallel workers cost a small index more than they save.
-const SETTINGS: &str = "SET LOCAL check_function_bodies = off; SET LOCAL maintenance_work_mem = '256MB';
-    SET LOCAL min_parallel_table_scan_size = '128MB'; SET LOCAL lock_timeout = '500ms'";
-
-/// A statement with its position in `reshard.pending`.
-type Stored<'a> = (i32, &'a str);
 
 /// Stores, on each new shard that lacks a table, the statements for all that it lacks.
 pub async fn plan(mv: &Move) -> Result<()> {
@@ -45,7 +36,11 @@ pub async fn plan(mv: &Move) -> Result<()> {
         }
     }
     for (present, shards) in by_present {
-        let statements = read_dump(mv, &present).await?;
+        let (mut statements, late) = tokio::try_join!(read_dump(mv, &present), copied_in_the_mend(mv))?;
+        for Statement { part, text, .. } in &mut statements {
+            let plain = *part == Part::Indexes && text.starts_with("CREATE INDEX ");
+            *part = if plain && late.iter().any(|on_table| text.contains(on_table)) { Part::Rest } else { *part };
+        }
         let row = |(i, Statement { part, object, text }): (usize, &Statement)| {
             format!("({i}, '{}', {}, {})", part.name(), sql::literal(object), sql::literal(text))
         };
@@ -53,6 +48,19 @@ pub async fn plan(mv: &Move) -> Result<()> {
         each(shards, |shard| mv.run(shard, &store)).await?;
     }
     Ok(())
+}
+
+/// What stands in an index's definition for each table whose rows come after [`Part::Indexes`]. Its plain indexes
+/// can wait for them, unless they are to be attached.
+async fn copied_in_the_mend(mv: &Move) -> Result<Vec<String>> {
+    let whole =
+        mv.layout.tables.iter().map(AsRef::as_ref).filter(|table: &&Table| !table.fuzzy && table.ancestors.is_empty());
+    let query = format!(
+        "SELECT format(' ON %s.%I USING ', relnamespace::regnamespace, relname) FROM pg_class
+         WHERE oid IN (SELECT to_regclass(unnest(ARRAY[{}]::text[])))",
+        Table::literals(whole)
+    );
+    Ok(mv.session(mv.topology().leader(Side::From)).texts(&query).await?.into_iter().flatten().collect())
 }
 
 async fn read_dump(mv: &Move, present: &[TableName]) -> Result<Vec<Statement>> {
@@ -103,8 +111,10 @@ pub async fn run(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
 
 async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     let query = "SELECT position, statement FROM reshard.pending WHERE part = $1 ORDER BY position";
-    let rows = mv.session(shard).query(query, &[part.name()]).await?;
+    let (name, small) = ([part.name()], mv.session(shard).texts(if part == Part::Tables { "" } else { ALL_SMALL }));
+    let (rows, small) = tokio::try_join!(mv.session(shard).query(query, &name), small)?;
     let statements: Vec<Stored> = rows.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let small = small == [Some("t".to_owned())];
     if statements.is_empty() {
         return Ok(());
     }
@@ -115,7 +125,7 @@ async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
             let session = mv.writer(shard, "schema").await?;
             let next = || wave.lock().expect("no panic under this lock").next();
             while let Some(statements) = next() {
-                in_order(mv, &session, part, &statements).await?;
+                Lane { mv, session: &session, part, small }.run(&statements).await?;
             }
             mv.put_back(shard, Access::Write, session);
             Ok(())
@@ -126,73 +136,11 @@ async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     mv.run(shard, "").await
 }
 
-/// Sorts index statements into waves, of lists that can run side by side. Adding a constraint locks its table
-/// against all else, while plain indexes share theirs. Whatever does more than either comes last.
-fn waves<'a>(statements: &[Stored<'a>]) -> Vec<Vec<Vec<Stored<'a>>>> {
-    let (mut constraints, mut indexes, mut others) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), Vec::new());
-    for &(position, text) in statements {
-        match text.split_once("\n    ADD CONSTRAINT ") {
-            Some((table, _)) => constraints.entry(table).or_default().push((position, text)),
-            None if text.starts_with("CREATE ") && !text.contains("\nALTER ") => indexes.push(vec![(position, text)]),
-            None => others.push((position, text)),
-        }
-    }
-    vec![constraints.into_values().collect(), indexes, Vec::from_iter((!others.is_empty()).then_some(others))]
-}
-
-async fn in_order(mv: &Move, session: &Session, part: Part, statements: &[Stored<'_>]) -> Result<()> {
-    for batch in statements.chunks(if part == Part::Tables { TABLES_BATCH } else { 1 }) {
-        if part != Part::Tables {
-            mv.throttle.clear().await;
-        }
-        if batch.len() > 1 && execute(mv, session, part, batch).await.is_ok() {
-            continue;
-        }
-        for &(position, text) in batch {
-            match execute(mv, session, part, &[(position, text)]).await {
-                // A type, function or schema that the user made for tables of their own.
-                Err(error) if part == Part::Tables && exists_already(&error) => {
-                    execute(mv, session, part, &[(position, "")]).await?
-                }
-                result => {
-                    result.context(format_args!("running `{}`", sql::join(text.split_whitespace().take(12), " ")))?
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Runs statements that are not stored, in one transaction.
 pub async fn at_once(mv: &Move, shard: ShardId, statements: &str) -> Result<()> {
-    execute(mv, &mv.writer(shard, "schema").await?, Part::Tables, &[(-1, statements)]).await?;
+    let session = &mv.writer(shard, "schema").await?;
+    Lane { mv, session, part: Part::Tables, small: false }.execute(&[(-1, statements)]).await?;
     mv.run(shard, "").await
-}
-
-fn exists_already(error: &Error) -> bool {
-    [SqlState::DUPLICATE_OBJECT, SqlState::DUPLICATE_FUNCTION, SqlState::DUPLICATE_SCHEMA]
-        .iter()
-        .any(|state| error.is(state))
-}
-
-/// Does not wait for its commit to be flushed.
-async fn execute(mv: &Move, session: &Session, part: Part, statements: &[Stored<'_>]) -> Result<()> {
-    let texts = sql::join(statements.iter().map(|(_, text)| text), "\n;\n");
-    let positions = sql::list(statements.iter().map(|(position, _)| position.to_string()));
-    // An index goes with its table, and needs no note of its own.
-    let note = if part == Part::Indexes { "" } else { include_str!("note_created.sql") };
-    let work =
-        sql::fill(include_str!("create.sql"), &[("statements", &texts), ("positions", &positions), ("note", note)]);
-    let mut attempt = session.batch(&mv.work(&format!("{SETTINGS}; {work}"))).await;
-    for _ in 0..60 {
-        if !attempt.as_ref().is_err_and(Error::is_contention) {
-            break;
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-        // A longer wait also makes autovacuum yield.
-        attempt = session.batch(&mv.work(&format!("{SETTINGS}; SET LOCAL lock_timeout = '5s'; {work}"))).await;
-    }
-    attempt
 }
 
 /// Drops what [`run`] created, once the copies are gone. If a table still has rows, they are the

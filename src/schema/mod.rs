@@ -5,6 +5,7 @@ pub mod dump;
 pub mod gate;
 pub mod guard;
 pub mod known;
+mod lane;
 pub mod partitions;
 pub mod publish;
 pub mod release;

@@ -119,6 +119,11 @@ impl Store {
         Ok(())
     }
 
+    /// The statements that [`Self::migrate`] runs on a new database.
+    pub fn schema() -> String {
+        sqlx::migrate!().iter().map(|migration| migration.sql.as_str()).collect::<Vec<_>>().join("\n")
+    }
+
     pub async fn migrate(&self) -> Result<()> {
         let mut migrator = sqlx::migrate!();
         // The migrator takes ten round trips to find that it has nothing to do.

@@ -6,7 +6,7 @@ use crate::pg::pgoutput::{self, Cell, Message};
 use std::sync::Arc;
 
 /// A table as the log last described it.
-pub struct Relation {
+pub struct Logged {
     /// In the layout.
     pub index: usize,
     pub table: Arc<Table>,
@@ -24,7 +24,7 @@ pub struct Change<'a> {
     pub new: Option<Vec<Cell<'a>>>,
 }
 
-impl Relation {
+impl Logged {
     pub fn new(index: usize, table: Arc<Table>, logged: &[pgoutput::Column]) -> Self {
         let place = |name: &str| {
             logged.iter().position(|column| column.name == name).map(|place| (place, logged[place].in_identity))

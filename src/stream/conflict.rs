@@ -27,9 +27,7 @@ pub async fn find(session: &Session, table: &Table, changes: &Changes, format: F
         );
         let arrays: Vec<_> = set.arrays.iter().map(|array| array as _).collect();
         if let Some(pair) = session.client().query_opt(&query, &arrays).await.context(session.place())? {
-            let label = |index: usize| {
-                Ok::<_, serde_json::Error>(table.label(&serde_json::from_str::<Vec<_>>(pair.get(index))?))
-            };
+            let label = |index: usize| table.label_of(pair.get::<_, &str>(index).as_bytes());
             return Ok(Some([label(0)?, label(1)?]));
         }
     }

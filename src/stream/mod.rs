@@ -5,8 +5,8 @@
 mod apply;
 mod change;
 mod conflict;
+mod feed;
 mod fold;
-mod reader;
 mod route;
 pub mod slots;
 mod source;

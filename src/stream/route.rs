@@ -19,7 +19,7 @@
 //!
 //! A change that cannot be followed makes its table *stale*: it is streamed no more, and copied again.
 
-use super::change::{Change, Relation};
+use super::change::{Change, Logged};
 use super::fold::Fold;
 use crate::catalog::Locator;
 use crate::error::Result;
@@ -51,7 +51,7 @@ struct Transaction {
     leads: Option<Side>,
 }
 
-pub struct Router {
+pub struct Sorter {
     mv: Arc<Move>,
     source: ShardId,
     format: Format,
@@ -62,16 +62,16 @@ pub struct Router {
     pub marked: bool,
     /// Indexes in the layout, by OID, which outlasts a table's name.
     tables: HashMap<u32, usize>,
-    relations: HashMap<u32, Arc<Relation>>,
+    relations: HashMap<u32, Arc<Logged>>,
     locator: Locator,
     transaction: Transaction,
     /// Changes of one table that wait for their `keys` notes.
-    unkeyed: VecDeque<(Arc<Relation>, Bytes)>,
+    unkeyed: VecDeque<(Arc<Logged>, Bytes)>,
     /// The outbox and the table of a row that waits for its `carry` note.
-    arriving: Option<(usize, Arc<Relation>)>,
+    arriving: Option<(usize, Arc<Logged>)>,
 }
 
-impl Router {
+impl Sorter {
     pub fn new(
         mv: Arc<Move>,
         source: ShardId,
@@ -98,7 +98,7 @@ impl Router {
     }
 
     /// `message` is what `bytes` say.
-    pub fn feed(&mut self, message: Message, bytes: &Bytes) -> Result<()> {
+    pub fn take(&mut self, message: Message, bytes: &Bytes) -> Result<()> {
         let note = if let Message::Note { prefix: b"reshard", content } = message { content } else { &[] };
         if let Some((outbox, relation)) = self.arriving.take() {
             match note.strip_prefix(b"carry ").and_then(|row| relation.carried(self.format, row)) {
@@ -121,12 +121,12 @@ impl Router {
             self.unkeyed.clear();
         }
         match message {
-            Message::Begin { commit } => self.transaction = Transaction { commit, ..Transaction::default() },
+            Message::Begin { commit, .. } => self.transaction = Transaction { commit, ..Transaction::default() },
             Message::Relation { id, columns } => {
                 let known = self
                     .tables
                     .get(&id)
-                    .map(|&index| Relation::new(index, self.mv.layout.tables[index].clone(), &columns));
+                    .map(|&index| Logged::new(index, self.mv.layout.tables[index].clone(), &columns));
                 self.relations.extend(known.map(|relation| (id, Arc::new(relation))));
             }
             Message::Note { .. } => match note {
@@ -156,7 +156,7 @@ impl Router {
         Ok(())
     }
 
-    fn change(&mut self, relation: &Arc<Relation>, message: &Message, keys: Option<&[u8]>) -> Result<()> {
+    fn change(&mut self, relation: &Arc<Logged>, message: &Message, keys: Option<&[u8]>) -> Result<()> {
         let table = &*relation.table;
         let keys = keys.and_then(|keys| relation.noted_keys(self.format, keys));
         let Some(Change { old, new }) = relation.change(message, keys.as_deref()) else {
@@ -187,7 +187,7 @@ impl Router {
     }
 
     /// The outbox for a row, if the row moves and its target lacks this change.
-    fn other_home(&mut self, relation: &Relation, cells: Option<&[Cell]>) -> Result<Option<usize>> {
+    fn other_home(&mut self, relation: &Logged, cells: Option<&[Cell]>) -> Result<Option<usize>> {
         let Some(cells) = cells else { return Ok(None) };
         let value =
             |place: usize| Ok(if let Cell::Value(value) = cells[place] { Some(Cow::Borrowed(value)) } else { None });
@@ -199,7 +199,7 @@ impl Router {
         self.outboxes.iter().position(|outbox| outbox.target == target && outbox.start <= self.transaction.commit)
     }
 
-    fn send(&mut self, outbox: usize, relation: &Relation, old: Option<&[Cell]>, new: Option<&[Cell]>) {
+    fn send(&mut self, outbox: usize, relation: &Logged, old: Option<&[Cell]>, new: Option<&[Cell]>) {
         let (outbox, table) = (&mut self.outboxes[outbox], &relation.table);
         if !outbox.tracking.contains(&relation.index) {
             outbox.fold.change(relation.index, table, old, new);

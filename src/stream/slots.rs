@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::failpoint;
-use crate::fleet::{Move, each};
+use crate::fleet::{Move, each, from_slot};
 use crate::pg::copy::Reader;
 use crate::pg::replication::Replication;
 use crate::pg::{Access, Lsn, Session, sql};
@@ -72,12 +72,12 @@ pub async fn drop_slot(mv: &Move, shard: ShardId) -> Result<()> {
 
 /// The statements that drop a slot, if it is there. The server may not have noticed that its stream is closed.
 pub fn dropping(slot: &str) -> String {
-    let slot = format!("FROM pg_replication_slots WHERE slot_name = {}", sql::literal(slot));
+    let slot = from_slot(slot);
     format!("SELECT pg_terminate_backend(active_pid, 5000) {slot}; SELECT pg_drop_replication_slot(slot_name) {slot}")
 }
 
 /// Why a source's stream cannot go on from where its targets are.
-pub struct Fault {
+pub struct SlotFault {
     pub message: String,
     /// A driver dropped the slot on purpose.
     pub given_up: bool,
@@ -85,7 +85,7 @@ pub struct Fault {
 
 /// The server starts a stream from the slot's own position, silently, if that is later than asked.
 /// The source's stream must not be running.
-pub async fn fault(mv: &Move, source: ShardId) -> Result<Option<Fault>> {
+pub async fn fault(mv: &Move, source: ShardId) -> Result<Option<SlotFault>> {
     let positions = each(mv.topology().neighbours(source), |target| known_position(mv, source, target)).await?;
     let ends = [positions.iter().min(), positions.iter().max()].map(|end| end.copied().flatten().unwrap_or_default());
     fault_between(mv.session(source), &mv.slot(source), ends).await
@@ -96,7 +96,7 @@ pub(super) async fn fault_between(
     session: &Session,
     slot: &str,
     [earliest, latest]: [Lsn; 2],
-) -> Result<Option<Fault>> {
+) -> Result<Option<SlotFault>> {
     let values = [
         ("slot", &*sql::literal(slot)),
         ("timeline", TIMELINE),
@@ -105,7 +105,7 @@ pub(super) async fn fault_between(
     ];
     let (fault, given_up): (Option<String>, _) =
         session.json(&sql::fill(include_str!("slot_fault.sql"), &values)).await?;
-    Ok(fault.map(|fault| Fault { message: format!("{}: the slot {slot} {fault}", session.place()), given_up }))
+    Ok(fault.map(|fault| SlotFault { message: format!("{}: the slot {slot} {fault}", session.place()), given_up }))
 }
 
 /// A transaction that sees exactly what the source committed before `position`.

@@ -1,14 +1,14 @@
 //! The handle on one source's running stream.
 
 use super::apply::Applier;
+use super::feed::{Applied, Feed, Link, Orders, Watermark};
 use super::fold::Fold;
-use super::reader::{Applied, Link, Orders, Reader, Watermark};
-use super::route::{Outbox, Router};
+use super::route::{Outbox, Sorter};
 use super::slots;
 use super::stages::{Stages, TableStage};
 use crate::error::{Error, Result};
-use crate::fleet::{Move, each};
-use crate::pg::{Lsn, Session, sql};
+use crate::fleet::{Move, each, from_slot};
+use crate::pg::{Lsn, Session};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
@@ -20,7 +20,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// The most that the folds of all links hold between transactions. Batches in flight, their arrays
 /// and large transactions take a small multiple.
-const FOLD_BYTES: usize = 24 << 20;
+const FOLD_BYTES: usize = 48 << 20;
 
 pub struct Source {
     pub shard: ShardId,
@@ -75,8 +75,8 @@ impl Source {
         let (links, outboxes): (Vec<_>, Vec<_>) = links.into_iter().unzip();
         let tracking = outboxes.iter().map(|outbox| (outbox.target, outbox.tracking.clone())).collect();
         orders.send_modify(|orders| orders.tracking = tracking);
-        // If the reader has failed already, it has told of that.
-        drop(handing.send((Router::new(mv.clone(), shard, writes, tables, outboxes), links, session.clone())));
+        // If the feed has failed already, it has told of that.
+        drop(handing.send((Sorter::new(mv.clone(), shard, writes, tables, outboxes), links, session.clone())));
         Ok(Self { shard, mv, session, orders, applied, fault, samples: Mutex::default(), _stop: stop_guard })
     }
 
@@ -106,8 +106,8 @@ impl Source {
     pub(super) async fn lags(&self) -> Result<Vec<(ShardId, Duration)>> {
         let query = format!(
             "SELECT json_build_array(pg_current_wal_flush_lsn(), (extract(epoch FROM now()) * 1e6)::bigint,
-                 EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {} AND active))",
-            sql::literal(&self.mv.slot(self.shard))
+                 EXISTS (SELECT {} AND active))",
+            from_slot(&self.mv.slot(self.shard))
         );
         let started = !self.applied.borrow().is_empty();
         let (position, unix_micros, active): (String, _, bool) =
@@ -155,14 +155,14 @@ async fn read(
     mv: Arc<Move>,
     shard: ShardId,
     workers: Handle,
-    handed: oneshot::Receiver<(Router, Vec<Link>, Arc<Session>)>,
+    handed: oneshot::Receiver<(Sorter, Vec<Link>, Arc<Session>)>,
     orders: watch::Receiver<Orders>,
     applied: watch::Sender<Applied>,
 ) -> Result<Infallible> {
     let (topology, mut connection) = (mv.topology(), mv.replication(shard, "stream").await?);
     // Whoever failed to hand them over stops this thread.
-    let Ok((router, links, session)) = handed.await else { return std::future::pending().await };
-    let starts = router.outboxes.iter().map(|outbox| outbox.start);
+    let Ok((sorter, links, session)) = handed.await else { return std::future::pending().await };
+    let starts = sorter.outboxes.iter().map(|outbox| outbox.start);
     let (earliest, latest) = (starts.clone().min().unwrap_or_default(), starts.max().unwrap_or_default());
     let started = connection.start(&mv.slot(shard), &mv.publication(), earliest, mv.layout.stream_format()).await;
     if let Some(fault) = slots::fault_between(&session, &mv.slot(shard), [earliest, latest]).await? {
@@ -172,8 +172,8 @@ async fn read(
     started?;
     // Only one side's links carry changes at a time.
     let busy = Side::BOTH.map(|side| topology.all().map(|shard| topology.targets(side, shard).len()).sum::<usize>());
-    let batch_bytes = (FOLD_BYTES / busy[0].max(busy[1])).clamp(64 << 10, 8 << 20);
-    Reader::new(connection, router, links, earliest, workers, batch_bytes).run(orders, applied).await
+    let batch_bytes = (FOLD_BYTES / busy[0].max(busy[1])).clamp(64 << 10, 12 << 20);
+    Feed::new(connection, sorter, links, earliest, workers, batch_bytes).run(orders, applied).await
 }
 
 fn on_own_thread(

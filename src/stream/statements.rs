@@ -156,15 +156,15 @@ pub fn wrapper_types(layout: &Layout) -> String {
 
 /// The arrays of a set as a `FROM` item.
 fn given(columns: &[Option<&Column>], format: Format) -> String {
-    let element = |column: &Option<&Column>| match column.filter(|_| format == Format::Binary) {
-        Some(column) => wrapper(column).unwrap_or_else(|| column.base.clone()),
-        None => "text".to_owned(),
+    let unnest = |(i, column): (usize, &Option<&Column>)| match column.filter(|_| format == Format::Binary) {
+        Some(column) => match wrapper(column) {
+            Some(wrapper) => format!("(unnest(${}::{wrapper}[])).value AS c{i}", i + 1),
+            None => format!("unnest(${}::{}[]) AS c{i}", i + 1, column.base),
+        },
+        None => format!("unnest(${}::text[]) AS c{i}", i + 1),
     };
-    format!(
-        "ROWS FROM ({}) v({})",
-        sql::list(columns.iter().zip(1..).map(|(column, i)| format!("unnest(${i}::{}[])", element(column)))),
-        sql::list((0..columns.len()).map(|i| format!("c{i}")))
-    )
+    // In `FROM`, each would first be stored whole.
+    format!("(SELECT {}) v", sql::list(columns.iter().enumerate().map(unnest)))
 }
 
 /// The rows that changes end with, and a query that gives them as the table would.

@@ -1,8 +1,8 @@
 //! Comparing one table across shards: sums first, then the rows of the buckets that differ.
 
 use super::View;
-use super::report::{Damage, Difference, Fault, Findings};
-use super::scan::{Named, RowHash, Scan, Standing, Sum, Tally};
+use super::report::{Damage, Difference, Mismatch, Reckoning};
+use super::scan::{Named, Role, RowHash, Scan, Sum, Tally};
 use crate::error::Result;
 use crate::fleet::each;
 use crate::placement::ShardId;
@@ -14,9 +14,9 @@ use tokio_util::task::AbortOnDropHandle;
 const MOST_OPENED: u64 = 200_000;
 
 /// For a reference table the first view is the leader's, and each other is compared with it.
-pub async fn table(mut scan: Scan, views: &[Arc<View>], findings: &mut Findings) -> Result<()> {
+pub async fn table(mut scan: Scan, views: &[Arc<View>], reckoning: &mut Reckoning) -> Result<()> {
     let tallies = scan_all(&scan, views).await?;
-    add_totals(&scan, views, &tallies, findings);
+    add_totals(&scan, views, &tallies, reckoning);
 
     let sum = |originals: bool, bucket: usize| {
         let mut sum = Sum::default();
@@ -51,7 +51,7 @@ pub async fn table(mut scan: Scan, views: &[Arc<View>], findings: &mut Findings)
     let all_named = named.iter().map(|rows| rows.len() as u64).sum::<u64>()
         == scan.open.iter().map(|&bucket| rows_in(bucket)).sum::<u64>();
     let rows = if all_named { differences(views, &named) } else { Vec::new() };
-    findings.damage.push(Damage {
+    reckoning.damage.push(Damage {
         partial: scan.open.len() < differing.len() || rows.is_empty(),
         table: scan.table,
         rows,
@@ -63,36 +63,36 @@ async fn scan_all(scan: &Scan, views: &[Arc<View>]) -> Result<Vec<Tally>> {
     each(views, async |view| AbortOnDropHandle::new(tokio::spawn(scan.clone().run(view.clone()))).await?).await
 }
 
-fn add_totals(scan: &Scan, views: &[Arc<View>], tallies: &[Tally], findings: &mut Findings) {
+fn add_totals(scan: &Scan, views: &[Arc<View>], tallies: &[Tally], reckoning: &mut Reckoning) {
     let (topology, leader) = (scan.fleet.topology(), views[0].shard);
     let mut add = |source, target, sum: &Sum, held: bool| {
-        let flow = findings
+        let flow = reckoning
             .flows
             .entry((source, target))
             .or_insert((Sum::default(), scan.compared.contains(&target).then(Sum::default)));
         if held { flow.1.get_or_insert_default() } else { &mut flow.0 }.add(sum);
     };
     for (view, tally) in views.iter().zip(tallies) {
-        for (standing, sum) in &tally.totals {
-            let held = findings.held.entry(view.shard).or_default();
-            match *standing {
-                Standing::Stays => {
+        for (role, sum) in &tally.totals {
+            let held = reckoning.held.entry(view.shard).or_default();
+            match *role {
+                Role::Stays => {
                     let is_whole = scan.table.routing().is_empty();
                     *if is_whole { &mut held.resting_bytes } else { &mut held.staying_bytes } += sum.bytes;
-                    findings.staying.add(sum);
+                    reckoning.staying.add(sum);
                 }
-                Standing::Original(target) => {
+                Role::Original(target) => {
                     held.leaving_bytes += sum.bytes;
-                    findings.moving.add(sum);
+                    reckoning.moving.add(sum);
                     add(view.shard, target, sum, false);
                 }
-                Standing::Copy(source) => add(source, view.shard, sum, true),
-                Standing::Reference if view.shard == leader => {
-                    findings.reference_bytes += sum.bytes;
+                Role::Copy(source) => add(source, view.shard, sum, true),
+                Role::Reference if view.shard == leader => {
+                    reckoning.reference_bytes += sum.bytes;
                     topology.followers(scan.side).into_iter().for_each(|target| add(leader, target, sum, false))
                 }
-                Standing::Reference if !view.originals => add(leader, view.shard, sum, true),
-                Standing::Reference | Standing::Misplaced => {}
+                Role::Reference if !view.originals => add(leader, view.shard, sum, true),
+                Role::Reference | Role::Misplaced => {}
             }
         }
     }
@@ -105,35 +105,35 @@ fn differences(views: &[Arc<View>], named: &[Vec<Named>]) -> Vec<Difference> {
     let mut misplaced = BTreeSet::new();
     let leader = views[0].shard;
     for (view, rows) in views.iter().zip(named) {
-        for Named { standing, key, hash } in rows {
+        for Named { role, key, hash } in rows {
             let mut count =
                 |shard, source, by| *balance.entry((shard, source, key)).or_default().entry(*hash).or_default() += by;
-            match *standing {
-                Standing::Original(target) => count(target, view.shard, 1),
-                Standing::Copy(source) => count(view.shard, source, -1),
-                Standing::Reference if view.shard == leader => {
+            match *role {
+                Role::Original(target) => count(target, view.shard, 1),
+                Role::Copy(source) => count(view.shard, source, -1),
+                Role::Reference if view.shard == leader => {
                     views[1..].iter().for_each(|other| count(other.shard, leader, 1))
                 }
-                Standing::Reference => count(view.shard, leader, -1),
-                Standing::Misplaced => {
+                Role::Reference => count(view.shard, leader, -1),
+                Role::Misplaced => {
                     misplaced.insert(Difference {
                         shard: view.shard,
                         source: view.shard,
                         key: key.clone(),
-                        fault: Fault::Misplaced,
+                        fault: Mismatch::Misplaced,
                         hashes: vec![*hash],
                     });
                 }
-                Standing::Stays => {}
+                Role::Stays => {}
             }
         }
     }
     let unbalanced = balance.into_iter().filter_map(|((shard, source, key), mut counts)| {
         counts.retain(|_, count| *count != 0);
         let fault = match (counts.values().any(|&count| count > 0), counts.values().any(|&count| count < 0)) {
-            (true, true) => Fault::Changed,
-            (true, false) => Fault::Missing,
-            (false, true) => Fault::Extra,
+            (true, true) => Mismatch::Changed,
+            (true, false) => Mismatch::Missing,
+            (false, true) => Mismatch::Extra,
             (false, false) => return None,
         };
         Some(Difference { shard, source, key: key.to_vec(), fault, hashes: counts.into_keys().collect() })

@@ -4,7 +4,7 @@ mod compare;
 mod report;
 mod scan;
 
-pub use report::{Fault, Findings, Held, Report};
+pub use report::{Held, Mismatch, Reckoning, Report};
 
 use crate::catalog::{self, Table};
 use crate::copy::mend;
@@ -49,45 +49,45 @@ impl<'a> Comparison<'a> {
     }
 
     /// Exact under live writes: each target is read as it stands at its sources' snapshots.
-    pub async fn aligned(&self, streams: &Streams) -> Result<Findings> {
+    pub async fn aligned(&self, streams: &Streams) -> Result<Reckoning> {
         self.look(Some(streams), false).await
     }
 
     /// Changes nothing. A row that is being written is not taken for a difference unless a stream
     /// is over a second behind.
-    pub async fn unaligned(&self) -> Result<Findings> {
+    pub async fn unaligned(&self) -> Result<Reckoning> {
         self.look_twice(false).await
     }
 
     /// Compares the reference tables of the shards in service, which the application writes one by one.
-    pub async fn peers(fleet: &'a Fleet, side: Side, tables: &[Arc<Table>]) -> Result<Findings> {
+    pub async fn peers(fleet: &'a Fleet, side: Side, tables: &[Arc<Table>]) -> Result<Reckoning> {
         let several = fleet.topology().placement(side).shards().len() > 1;
         let tables = tables.iter().filter(|table| table.is_reference() && several).cloned().collect();
         Self { fleet, side, tables, targets: BTreeSet::new() }.look_twice(true).await
     }
 
-    async fn look_twice(&self, peers: bool) -> Result<Findings> {
-        let mut findings = self.look(None, peers).await?;
-        let named = findings.damage.iter().filter(|damage| !damage.partial);
+    async fn look_twice(&self, peers: bool) -> Result<Reckoning> {
+        let mut reckoning = self.look(None, peers).await?;
+        let named = reckoning.damage.iter().filter(|damage| !damage.partial);
         let again =
             Self { tables: named.map(|damage| damage.table.clone()).collect(), targets: self.targets.clone(), ..*self };
         if !again.tables.is_empty() {
             tokio::time::sleep(SETTLE).await;
             let second = again.look(None, peers).await?.damage;
-            for damage in findings.damage.iter_mut().filter(|damage| !damage.partial) {
+            for damage in reckoning.damage.iter_mut().filter(|damage| !damage.partial) {
                 let later = second.iter().find(|later| later.table.name == damage.table.name);
                 let still: BTreeSet<_> = later.iter().flat_map(|later| &later.rows).collect();
                 damage.rows.retain(|row| still.contains(row) || later.is_some_and(|later| later.partial));
             }
-            findings.damage.retain(|damage| damage.partial || !damage.rows.is_empty());
+            reckoning.damage.retain(|damage| damage.partial || !damage.rows.is_empty());
         }
-        Ok(findings)
+        Ok(reckoning)
     }
 
-    async fn look(&self, streams: Option<&Streams>, peers: bool) -> Result<Findings> {
-        let (fleet, mut findings) = (self.fleet, Findings::default());
+    async fn look(&self, streams: Option<&Streams>, peers: bool) -> Result<Reckoning> {
+        let (fleet, mut reckoning) = (self.fleet, Reckoning::default());
         if self.tables.is_empty() {
-            return Ok(findings);
+            return Ok(reckoning);
         }
         let leader = fleet.topology().leader(self.side);
         let session = fleet.reader(leader, "verify").await?;
@@ -119,7 +119,7 @@ impl<'a> Comparison<'a> {
                 open: Arc::default(),
             };
             let compared =
-                compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut findings).await;
+                compare::table(scan, &views.iter().filter(has_say).cloned().collect::<Vec<_>>(), &mut reckoning).await;
             match compared {
                 // Only this table starts again, under new snapshots once the hold is over.
                 Err(error) if error.cause == Cause::Throttled => {
@@ -130,7 +130,7 @@ impl<'a> Comparison<'a> {
                 compared => compared.map(|()| fleet.progress.advance(&table.name, u64::MAX))?,
             }
         }
-        Ok(findings)
+        Ok(reckoning)
     }
 
     /// The leader's comes first.
@@ -169,15 +169,15 @@ impl<'a> Comparison<'a> {
 
 /// Copies the rows that differ again, from the side that owns writes. A misplaced row is left
 /// alone, since it may be the only one of its kind.
-pub async fn repair(mv: &Move, streams: &Streams, side: Side, findings: &Findings) -> Result<()> {
-    mark(mv, side, findings).await?;
+pub async fn repair(mv: &Move, streams: &Streams, side: Side, reckoning: &Reckoning) -> Result<()> {
+    mark(mv, side, reckoning).await?;
     each(mv.topology().sources(side), |source| mend::mend(mv, streams, side, source)).await.map(drop)
 }
 
 /// Makes them dirty.
-pub async fn mark(mv: &Move, side: Side, findings: &Findings) -> Result<()> {
+pub async fn mark(mv: &Move, side: Side, reckoning: &Reckoning) -> Result<()> {
     let sources = mv.topology().sources(side);
-    for damage in &findings.damage {
+    for damage in &reckoning.damage {
         let mut keys: BTreeMap<(ShardId, ShardId), Vec<&[Option<String>]>> = BTreeMap::new();
         if damage.partial || damage.table.key.is_empty() {
             let flows = sources.iter().flat_map(|&source| {
@@ -185,7 +185,7 @@ pub async fn mark(mv: &Move, side: Side, findings: &Findings) -> Result<()> {
             });
             keys.extend(flows.map(|flow| (flow, vec![&[][..]])));
         } else {
-            for row in damage.rows.iter().filter(|row| row.fault != Fault::Misplaced) {
+            for row in damage.rows.iter().filter(|row| row.fault != Mismatch::Misplaced) {
                 keys.entry((row.source, row.shard)).or_default().push(&row.key);
             }
         }

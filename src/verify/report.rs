@@ -13,7 +13,7 @@ const MOST_LISTED: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Fault {
+pub enum Mismatch {
     Changed,
     Missing,
     Extra,
@@ -28,7 +28,7 @@ pub struct Difference {
     /// Where it is right. A misplaced row has only its own shard.
     pub source: ShardId,
     pub key: Vec<Option<String>>,
-    pub fault: Fault,
+    pub fault: Mismatch,
     /// Of the versions involved, so that a later look can tell whether they are still the same.
     pub hashes: Vec<RowHash>,
 }
@@ -57,7 +57,7 @@ impl Held {
 }
 
 #[derive(Default)]
-pub struct Findings {
+pub struct Reckoning {
     /// By source and target: the source's rows, and the target's if they were compared.
     pub flows: BTreeMap<(ShardId, ShardId), (Sum, Option<Sum>)>,
     pub staying: Sum,
@@ -95,12 +95,12 @@ pub struct RowReport {
     pub table: String,
     /// Such as `(tenant_id, id)=(7, 42)`.
     pub row: String,
-    pub fault: Fault,
+    pub fault: Mismatch,
     pub shard: String,
     pub source: String,
 }
 
-impl Findings {
+impl Reckoning {
     pub fn report(&self, topology: &Topology) -> Report {
         let name = |shard| topology.name(shard).to_owned();
         let flows = self.flows.iter().map(|(&(source, target), (sent, held))| FlowReport {
@@ -133,10 +133,10 @@ impl Findings {
 impl Report {
     pub fn lines(&self) -> Vec<String> {
         let line = |RowReport { table, row, fault, shard, source }: &RowReport| match fault {
-            Fault::Changed => format!("table {table}, row {row}: differs between {source} and {shard}"),
-            Fault::Missing => format!("table {table}, row {row}: is on {source} and missing on {shard}"),
-            Fault::Extra => format!("table {table}, row {row}: is on {shard} and not on {source}"),
-            Fault::Misplaced => format!("table {table}, row {row}: is on {shard}, where neither placement puts it"),
+            Mismatch::Changed => format!("table {table}, row {row}: differs between {source} and {shard}"),
+            Mismatch::Missing => format!("table {table}, row {row}: is on {source} and missing on {shard}"),
+            Mismatch::Extra => format!("table {table}, row {row}: is on {shard} and not on {source}"),
+            Mismatch::Misplaced => format!("table {table}, row {row}: is on {shard}, where neither placement puts it"),
         };
         self.differences.iter().map(line).chain(self.more_differences.then(|| "and more".to_owned())).collect()
     }

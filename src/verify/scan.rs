@@ -41,7 +41,7 @@ impl Sum {
 
 /// What a row is to the view that reads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum Role {
     /// On its owner, with no other home.
     Stays,
     /// On its owner, with its other home.
@@ -55,7 +55,7 @@ pub enum Standing {
 }
 
 pub struct Named {
-    pub standing: Standing,
+    pub role: Role,
     pub key: Vec<Option<String>>,
     pub hash: RowHash,
 }
@@ -65,7 +65,7 @@ pub struct Tally {
     pub buckets: Vec<Sum>,
     /// Likewise for misplaced rows.
     pub misplaced: BTreeMap<usize, u64>,
-    pub totals: BTreeMap<Standing, Sum>,
+    pub totals: BTreeMap<Role, Sum>,
     pub named: Vec<Named>,
 }
 
@@ -118,31 +118,31 @@ impl Scan {
             let fields = format.fields(row)?;
             let (fields, label) =
                 if self.open.is_empty() { (fields, &[][..]) } else { format.split(fields, table.columns.len())? };
-            let standing = if table.is_reference() {
-                Standing::Reference
+            let role = if table.is_reference() {
+                Role::Reference
             } else {
                 let homes = locator.of_row(topology, table, fields)?;
                 match homes.map(|homes| (homes.on(side), homes.on(side.other()))) {
                     Some((owner, other)) if owner == view.shard && view.originals => {
                         if other == owner {
-                            Standing::Stays
+                            Role::Stays
                         } else {
-                            Standing::Original(other)
+                            Role::Original(other)
                         }
                     }
                     Some((owner, other)) if owner != view.shard && other == view.shard && !view.originals => {
-                        Standing::Copy(owner)
+                        Role::Copy(owner)
                     }
                     Some((owner, other)) if owner == view.shard || other == view.shard => continue,
-                    None if topology.is_directory() && view.originals => Standing::Stays,
+                    None if topology.is_directory() && view.originals => Role::Stays,
                     None if topology.is_directory() => continue,
                     // A shard that is read twice must not report such a row twice.
                     _ if !view.originals && topology.serves(side, view.shard) => continue,
-                    _ => Standing::Misplaced,
+                    _ => Role::Misplaced,
                 }
             };
-            let total = tally.totals.entry(standing).or_default();
-            if standing == Standing::Stays {
+            let total = tally.totals.entry(role).or_default();
+            if role == Role::Stays {
                 total.add(&Sum { rows: 1, bytes: fields.len() as u64, ..Sum::default() });
                 continue;
             }
@@ -151,14 +151,14 @@ impl Scan {
             total.add(&sum);
             let key = if table.key.is_empty() { fields } else { format.split(fields, table.key.len())?.0 };
             let bucket = hasher.hash_one(key) as usize % self.buckets;
-            match standing {
-                Standing::Original(target) if !self.compared.contains(&target) => continue,
-                Standing::Misplaced => *tally.misplaced.entry(bucket).or_default() += 1,
+            match role {
+                Role::Original(target) if !self.compared.contains(&target) => continue,
+                Role::Misplaced => *tally.misplaced.entry(bucket).or_default() += 1,
                 _ => tally.buckets[bucket].add(&sum),
             }
             if self.open.contains(&bucket) && tally.named.len() < MOST_NAMED {
                 let key = serde_json::from_slice(&format.value(label, 0)?.unwrap_or_default())?;
-                tally.named.push(Named { standing, key, hash });
+                tally.named.push(Named { role, key, hash });
             }
         }
         meter.pay().await?;

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 /// Until the move exists, a shard that does not answer is a refusal.
 fn could_not_start(ran: &Ran) -> bool {
-    ran.code == Some(3) && ran.stderr.contains("Check the shard's address")
+    ran.code == Some(3) && ran.stderr.contains("See that the server is up")
 }
 
 async fn chaos() {

@@ -240,3 +240,48 @@ async fn unique_conflict_on_merge() {
     world.ok("rollback").await;
     assert_eq!(world.sql("old", "TABLE seat ORDER BY t").await, ["1|3|l", "200|2|k"]);
 }
+
+/// Common keys are sorted on the server, and rare ones and NULL by the tool.
+#[tokio::test]
+async fn a_shard_that_stays_sends_and_deletes_exactly_the_rows_that_leave() {
+    let world = World::together(&["a", "b"]).await;
+    let keys = "CASE i % 10 WHEN 0 THEN NULL WHEN 1 THEN 'rare' || i ELSE (ARRAY['it''s', 'It''s', 'z\\', 'Z ', 'NULL', ''])[1 + i % 6] END";
+    let schema = format!(
+        "CREATE TABLE ev (t varchar COLLATE \"und-x-icu\", id int PRIMARY KEY, v text);
+         INSERT INTO ev SELECT {keys}, i, repeat('x', 200) FROM generate_series(1, 20000) i"
+    );
+    world.sql("a", &schema).await;
+    let to = "{ scheme = 'range', splits = ['a'], shards = ['a', 'b'], null_key = 'b' }";
+    world.plan("test", &format!("scatter_queries = 'filtered'\ntables.'*' = 't'\nfrom.shards = ['a']\nto = {to}"));
+    let sum = "SELECT count(*), sum(hashtextextended(ev::text, 0)) FROM ev";
+    let mut shares = Vec::new();
+    for test in ["IS TRUE", "IS NOT TRUE"] {
+        shares.push(world.sql("a", &format!("{sum} WHERE (t < 'a' COLLATE \"C\") {test}")).await);
+    }
+    world.sql("a", "ALTER DATABASE a SET log_statement = 'all'").await;
+    world.ok("run --until completed").await;
+    assert_eq!([world.sql("a", sum).await, world.sql("b", sum).await][..], shares);
+    let log = world.servers[0].log();
+    assert!(
+        ["COPY (SELECT", "DELETE FROM ONLY"]
+            .map(|kind| log.lines().any(|line| line.contains(kind) && line.contains("'It''s'")))
+            == [true; 2]
+    );
+}
+
+#[tokio::test]
+async fn every_kind_of_index_arrives_whatever_order_they_are_built_in() {
+    let schema = "CREATE TABLE ev (t int, id int, v text NOT NULL, PRIMARY KEY (t, id), UNIQUE (t, v));
+        CREATE UNIQUE INDEX identity ON ev (v, t); ALTER TABLE ev REPLICA IDENTITY USING INDEX identity, CLUSTER ON identity;
+        CREATE INDEX ON ev USING hash (v); CREATE INDEX ON ev (lower(v)); ALTER INDEX ev_lower_idx ALTER 1 SET STATISTICS 5;
+        CREATE TABLE \"Log Lines\" (t int, line text); CREATE INDEX ON \"Log Lines\" (line); COMMENT ON INDEX \"Log Lines_line_idx\" IS 'x';
+        CREATE TABLE parts (t int PRIMARY KEY, n int) PARTITION BY RANGE (t); CREATE INDEX ON parts (n);
+        CREATE TABLE low PARTITION OF parts FOR VALUES FROM (0) TO (150); CREATE TABLE high PARTITION OF parts DEFAULT;
+        INSERT INTO ev SELECT i % 200, i, i FROM generate_series(1, 5000) i; INSERT INTO \"Log Lines\" SELECT t, v FROM ev";
+    let world = split(schema, "").await;
+    let before = world.dump("old", &["--schema-only"]).await;
+    world.ok("run --until completed").await;
+    world.ok("uninstall").await;
+    assert_eq!(world.dump("b", &["--schema-only"]).await, before);
+    assert_split(&world).await;
+}

@@ -15,6 +15,7 @@ mod hard_data;
 mod hooks;
 mod interruptions;
 mod keys;
+mod layers;
 mod matrix;
 mod newcomer;
 mod operator;

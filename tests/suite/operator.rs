@@ -38,7 +38,7 @@ async fn the_history_has_who_asked_for_what_and_each_step() {
     assert_eq!(lines(&history, "steering"), ["throttle 5.0 MB/s from each shard"]);
     let verifications = lines(&history, "verification");
     assert!(
-        verifications[0].contains("checksums differ") && verifications[1].contains("400 moving rows are equal"),
+        verifications[0].contains("checksums differ") && verifications[1].contains("equal, in 400 moving rows"),
         "{verifications:?}"
     );
     let events = history["events"].as_array().unwrap();

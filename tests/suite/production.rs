@@ -194,7 +194,7 @@ async fn a_rollback_overrules_a_command_that_would_switch_again_and_an_abandoned
 async fn a_mend_that_cannot_outrun_max_retained_wal_asks_for_help() {
     let world = split(
         "CREATE TABLE keyless AS SELECT 1 AS t, repeat('x', 1000) FROM generate_series(1, 2000)",
-        "throttle = { copy = '50kB/s', max_retained_wal = '16MB' }",
+        "throttle = { copy = '200kB/s', max_retained_wal = '16MB' }",
     )
     .await;
     let mut run = world.spawn("run");

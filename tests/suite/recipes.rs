@@ -14,7 +14,7 @@ fn script(heading: &str) -> &'static str {
 
 /// The writers' own record must match the shards of `to` at the end.
 async fn follow(heading: &str, world: &World, notes: &Notes) {
-    let writers = notes.writers(world).await;
+    let mut writers = notes.writers(world).await;
     // The writers ask the shards' functions where to go, so they must stop before those are gone.
     let (moving, uninstalling) =
         script(heading).split_at(script(heading).find("reshard uninstall").unwrap_or(script(heading).len()));

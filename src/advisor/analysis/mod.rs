@@ -9,7 +9,7 @@ pub use candidates::{Candidate, TrapKind};
 
 use super::carriers::{Carriers, Schema};
 use super::census::Census;
-use super::shards::{Shards, Source};
+use super::shards::{Database, Shards};
 use super::{Load, share, whole};
 use crate::error::{Error, Result};
 use crate::plan::TableRule;
@@ -78,7 +78,7 @@ pub struct BusyKey {
     pub share: f64,
 }
 
-pub async fn analyze(sources: Vec<Source>, options: &Options) -> Result<Analysis> {
+pub async fn analyze(sources: Vec<Database>, options: &Options) -> Result<Analysis> {
     let shards = Shards::open(sources, options.sample_bytes).await?;
     let (schema, mut notes) = (Schema::new(&shards), Vec::new());
     let hidden: Vec<_> = shards.leaves.keys().filter(|table| !shards.readable(table)).collect();

@@ -3,7 +3,7 @@
 //! The slot is temporary, so the server drops it however the connection ends, and `test_decoding` needs
 //! no publication.
 
-use crate::advisor::shards::Source;
+use crate::advisor::shards::Database;
 use crate::error::{Context, Error, Result};
 use crate::pg::sql;
 use crate::plan::TableName;
@@ -31,7 +31,7 @@ pub struct Watched {
 }
 
 /// `columns` has the key of each leaf that carries it. Fails with the reason where it is not allowed.
-pub async fn watch(source: &Source, columns: &BTreeMap<&TableName, &String>, length: Duration) -> Result<Watched> {
+pub async fn watch(source: &Database, columns: &BTreeMap<&TableName, &String>, length: Duration) -> Result<Watched> {
     let session = source.connect().await?;
     let refused = |why: &str| Error::failed(format!("{}: {why}", session.place()));
     if let Some(why) = session.texts(include_str!("may_watch.sql")).await?.pop().flatten() {

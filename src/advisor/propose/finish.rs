@@ -6,15 +6,16 @@ use crate::advisor::{forecast, share, whole};
 use crate::error::{Error, Result};
 use crate::pg::sql;
 use crate::placement::{Key, Scheme};
-use crate::plan::{Draft, Note, Plan, printable};
+use crate::plan::{Draft, Note, Plan};
+use crate::text::printable;
 
 /// The largest shard over the mean, past which the plan says so.
 const UNEVEN: f64 = 1.2;
 
 impl Planner<'_> {
     pub(super) fn explain(&mut self) {
-        let Draft { standing, to, notes, .. } = &mut self.draft;
-        let (from, resized) = (&standing.spec, self.roster.add.len() != self.roster.drain.len());
+        let Draft { outset, to, notes, .. } = &mut self.draft;
+        let (from, resized) = (&outset.spec, self.roster.add.len() != self.roster.drain.len());
         let about = match (&from.scheme, &to.scheme) {
             (Scheme::Single, Scheme::Slots { .. }) => {
                 "Slots can later change hands one by one, so a shard is added, drained or \
@@ -68,13 +69,13 @@ impl Planner<'_> {
     }
 
     pub(super) fn explain_scatter(&mut self) {
-        let Draft { standing, to, scatter, .. } = &mut self.draft;
+        let Draft { outset, to, scatter, .. } = &mut self.draft;
         if self.request.scatter_queries_filtered {
-            standing.settings.insert("scatter_queries".into(), "filtered".into());
+            outset.settings.insert("scatter_queries".into(), "filtered".into());
         }
-        let (old, is_directory) = (standing.spec.names(), to.scheme == Scheme::Directory);
+        let (old, is_directory) = (outset.spec.names(), to.scheme == Scheme::Directory);
         let stays = is_directory || to.names().iter().any(|shard| old.contains(shard));
-        *scatter = (stays && !standing.settings.contains_key("scatter_queries")).then(|| {
+        *scatter = (stays && !outset.settings.contains_key("scatter_queries")).then(|| {
             Note::decide(
                 "shards that stay in service hold others' rows during the move, which a query that names no key would \
                  count twice. The move is refused until you state scatter_queries = \"filtered\": the application has \
@@ -84,8 +85,8 @@ impl Planner<'_> {
     }
 
     pub(super) fn finish(mut self) -> Result<Proposal> {
-        let Draft { standing, to, notes, .. } = &mut self.draft;
-        if standing.spec.matches(to) && self.roster.drain.is_empty() {
+        let Draft { outset, to, notes, .. } = &mut self.draft;
+        if outset.spec.matches(to) && self.roster.drain.is_empty() {
             let skew = reshape::skew(to, &self.weights);
             let why = if skew > UNEVEN { format!(", but {}", self.why_uneven()) } else { String::new() };
             return Err(Error::refused(format!(
@@ -95,24 +96,24 @@ impl Planner<'_> {
         if to.names().len() > 1 && self.start.key_types.is_empty() {
             return Err(Error::usage("name the shard key with --key"));
         }
-        let named = [standing.spec.names(), to.names()].concat().into_iter().cloned().collect::<Vec<_>>();
+        let named = [outset.spec.names(), to.names()].concat().into_iter().cloned().collect::<Vec<_>>();
         let given = self.request.add.iter().filter(|new| !new.conninfo.is_empty());
-        standing.addresses.extend(given.map(|new| (new.name.clone(), new.conninfo.clone())));
-        standing.addresses.retain(|shard, _| named.contains(shard));
-        let mut variables = standing.hide_addresses();
+        outset.addresses.extend(given.map(|new| (new.name.clone(), new.conninfo.clone())));
+        outset.addresses.retain(|shard, _| named.contains(shard));
+        let mut variables = outset.hide_addresses();
         for shard in &named {
-            if !standing.addresses.contains_key(shard) {
-                variables.insert(shard.clone(), standing.use_variable(shard));
+            if !outset.addresses.contains_key(shard) {
+                variables.insert(shard.clone(), outset.use_variable(shard));
             }
         }
-        if standing.hide_hooks() {
+        if outset.hide_hooks() {
             notes.push(Note::decide(
                 "the last plan's [hooks] may hold a password, so they are left out. Copy them here.",
             ));
         }
         let text = self.draft.text();
         let mut plan = Plan::unexpanded(&text, "the new plan")?;
-        let old = self.draft.standing.spec.names();
+        let old = self.draft.outset.spec.names();
         let new = plan.topology.all().filter(|&shard| !old.iter().any(|name| *name == plan.topology.name(shard)));
         plan.topology.set_new(&new.collect());
 

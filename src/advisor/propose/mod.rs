@@ -5,11 +5,12 @@ mod roster;
 
 use super::forecast::Forecast;
 use super::reshape::{self, Change, Loads, Weights, placed};
-use super::shards::Source;
+use super::shards::Database;
 use super::start::Start;
 use crate::error::{Error, Result};
 use crate::placement::{Key, KeyType, Scheme, Spec};
-use crate::plan::{Draft, TableRule, default_spec, printable};
+use crate::plan::{Draft, TableRule, default_spec};
+use crate::text::printable;
 use roster::Roster;
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -20,7 +21,7 @@ pub struct Request {
     /// How many are in service afterwards.
     pub shards: Option<usize>,
     /// A connection string is empty if none was given.
-    pub add: Vec<Source>,
+    pub add: Vec<Database>,
     pub drain: Vec<String>,
     pub rebalance: bool,
     pub isolate: Vec<String>,
@@ -57,12 +58,12 @@ struct Planner<'a> {
 }
 
 pub fn propose(start: &Start, request: &Request) -> Result<Proposal> {
-    let roster = &Roster::new(&start.standing, request)?;
+    let roster = &Roster::new(&start.outset, request)?;
     let draft = Draft {
-        name: request.name.clone().unwrap_or_else(|| roster.move_name(start.standing.last_move.as_deref())),
+        name: request.name.clone().unwrap_or_else(|| roster.move_name(start.outset.last_move.as_deref())),
         heading: format!("{} Review it, then run `reshard check` on it.", roster.purpose),
-        standing: start.standing.clone(),
-        to: start.standing.spec.clone(),
+        outset: start.outset.clone(),
+        to: start.outset.spec.clone(),
         table_notes: start.table_notes.clone(),
         notes: start.notes.clone(),
         scatter: None,
@@ -103,11 +104,11 @@ impl Planner<'_> {
     /// Finds a shard for what has no key and must leave its own. It all goes to one, so that foreign
     /// keys among whole tables hold.
     fn rehome(&mut self) {
-        let (Draft { standing, to, .. }, Roster { drain, serving, .. }) = (&mut self.draft, self.roster);
+        let (Draft { outset, to, .. }, Roster { drain, serving, .. }) = (&mut self.draft, self.roster);
         let loads = self.weights.loads(to);
         let load = |shard: &String| loads.get(shard).copied().unwrap_or(0.0);
         let heir = serving.iter().min_by(|a, b| load(a).total_cmp(&load(b))).expect("a shard in service");
-        let (tables, mut nullable) = (&mut standing.tables, false);
+        let (tables, mut nullable) = (&mut outset.tables, false);
         for rule in tables.named.values_mut().chain(&mut tables.others) {
             match rule {
                 TableRule::Home { to, .. } if drain.contains(to) => to.clone_from(heir),
@@ -187,7 +188,7 @@ impl Planner<'_> {
 
     /// Of the keys that [`Self::list_keys`] added, those that move stay listed, on both sides.
     fn unlist_keys(&mut self, listed: &BTreeMap<String, String>) {
-        let (from, to) = (&mut self.draft.standing.spec, &mut self.draft.to);
+        let (from, to) = (&mut self.draft.outset.spec, &mut self.draft.to);
         if to.scheme == Scheme::Directory {
             let moving = listed.iter().filter(|&(key, shard)| to.pins[key] != *shard);
             from.pins.extend(moving.map(|(key, shard)| (key.clone(), shard.clone())));

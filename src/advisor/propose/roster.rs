@@ -5,7 +5,8 @@ use crate::advisor::reshape::members;
 use crate::error::{Error, Result};
 use crate::pg::sql;
 use crate::placement::Scheme;
-use crate::plan::{Standing, printable, suggestion};
+use crate::plan::{Outset, suggestion};
+use crate::text::printable;
 use std::collections::{BTreeSet, VecDeque};
 
 /// Of a first plan that names no number.
@@ -28,12 +29,11 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn new(standing: &Standing, request: &Request) -> Result<Self> {
+    pub fn new(outset: &Outset, request: &Request) -> Result<Self> {
         let Request { split, isolate, onto, .. } = request;
-        let (old, mut named) =
-            (standing.spec.names(), VecDeque::from_iter(request.add.iter().map(|it| it.name.clone())));
+        let (old, mut named) = (outset.spec.names(), VecDeque::from_iter(request.add.iter().map(|it| it.name.clone())));
         check(&old, request)?;
-        let taken: BTreeSet<_> = standing.addresses.keys().chain(old.iter().copied()).chain(&named).cloned().collect();
+        let taken: BTreeSet<_> = outset.addresses.keys().chain(old.iter().copied()).chain(&named).cloned().collect();
         let mut fresh = (0..).map(|number| format!("s{number}")).filter(|name| !taken.contains(name));
         let only = (named.len() == 1 && split.is_empty() && isolate.len() > 1).then(|| named[0].clone());
         let mut next = || named.pop_front().or_else(|| only.clone()).or_else(|| fresh.next()).expect("endless names");
@@ -41,14 +41,14 @@ impl Roster {
         let isolate: Vec<_> = isolate.iter().map(|key| (key.clone(), onto.clone().unwrap_or_else(&mut next))).collect();
         let mut add = Vec::from_iter(named.into_iter().filter(|name| Some(name) != onto.as_ref()));
 
-        let is_first = standing.last_move.is_none() && standing.spec.scheme == Scheme::Single && isolate.is_empty();
+        let is_first = outset.last_move.is_none() && outset.spec.scheme == Scheme::Single && isolate.is_empty();
         let wanted = request.shards.or((is_first && add.is_empty() && split.is_empty()).then_some(FIRST_SHARDS));
         let mut drain = request.drain.clone();
         // To move all keys to one new shard would be no first sharding.
         if is_first && !request.in_place && drain.is_empty() && (wanted.is_some() || add.len() > 1) {
             drain.extend(old.iter().copied().cloned());
         }
-        let mut serving = members(&standing.spec);
+        let mut serving = members(&outset.spec);
         serving.retain(|shard| !drain.contains(shard));
         if let Some(wanted) = wanted {
             let dedicated = split.iter().chain(&isolate).map(|(_, shard)| shard);

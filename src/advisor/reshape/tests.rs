@@ -1,6 +1,6 @@
 use super::*;
 use crate::placement::Side;
-use crate::plan::{Draft, Note, Plan, Standing, TableRule, default_spec};
+use crate::plan::{Draft, Note, Outset, Plan, TableRule, default_spec};
 use proptest::prelude::*;
 
 const SCHEMES: [(&str, Option<&str>); 8] = [
@@ -16,12 +16,11 @@ const SCHEMES: [(&str, Option<&str>); 8] = [
 
 /// What the parser makes of the plan that is written for a placement.
 fn written_and_read(to: &Spec, comment: &str) -> Spec {
-    let mut standing = Standing::new(Spec::new(vec!["old".into()], Scheme::Single));
-    standing.tables.others = Some(TableRule::Key { from: vec!["k".into()], to: vec!["k".into()] });
-    standing.addresses =
-        to.names().into_iter().chain(&standing.spec.shards).map(|it| (it.clone(), "-".into())).collect();
+    let mut outset = Outset::new(Spec::new(vec!["old".into()], Scheme::Single));
+    outset.tables.others = Some(TableRule::Key { from: vec!["k".into()], to: vec!["k".into()] });
+    outset.addresses = to.names().into_iter().chain(&outset.spec.shards).map(|it| (it.clone(), "-".into())).collect();
     let (name, heading, notes) = ("test".into(), comment.into(), vec![Note::decide(comment)]);
-    let draft = Draft { name, heading, standing, to: to.clone(), table_notes: BTreeMap::new(), notes, scatter: None };
+    let draft = Draft { name, heading, outset, to: to.clone(), table_notes: BTreeMap::new(), notes, scatter: None };
     Plan::unexpanded(&draft.text(), "plan").unwrap().topology.placement(Side::To).spec().clone()
 }
 

@@ -12,7 +12,7 @@ const ARGUMENTS: [&str; 6] =
     ["bigint", "uuid", "text", "date", "timestamp without time zone", "timestamp with time zone"];
 
 /// One shard's view of a move.
-struct Writer<'a> {
+struct Author<'a> {
     topology: &'a Topology,
     layout: &'a Layout,
     shard: ShardId,
@@ -42,15 +42,15 @@ pub fn functions(fleet: &Fleet, layout: &Layout, shard: ShardId, settled: Option
         ("unlisted", if topology.is_directory() { shard.0.to_string() } else { "NULL".to_owned() }),
         ("gate_lock", format!("{LOCK_CLASS}, {GATE_LOCK}")),
     ];
-    let writer = Writer { topology, layout, shard, sides, placements, values };
+    let author = Author { topology, layout, shard, sides, placements, values };
 
-    let mut parts = Vec::from_iter(BTreeSet::from(writer.placements.each_ref().map(Placement::helpers_sql)));
-    parts.push(writer.common(&fleet.plan.name));
+    let mut parts = Vec::from_iter(BTreeSet::from(author.placements.each_ref().map(Placement::helpers_sql)));
+    parts.push(author.common(&fleet.plan.name));
     let key_types: BTreeSet<_> = Side::BOTH.into_iter().flat_map(|side| layout.key_types(topology, side)).collect();
-    parts.extend(key_types.iter().map(|&key_type| writer.of_key(key_type)));
+    parts.extend(key_types.iter().map(|&key_type| author.of_key(key_type)));
     let signatures = signatures(fleet, layout);
     parts.push(sql::fill(include_str!("drop_others.sql"), &[("others", &others_query(&signatures))]));
-    parts.extend(signatures.into_iter().map(|arguments| writer.public(arguments)));
+    parts.extend(signatures.into_iter().map(|arguments| author.public(arguments)));
     parts.join("\n")
 }
 
@@ -92,7 +92,7 @@ pub fn departed(topology: &Topology, layout: &Layout, shard: ShardId, side: Side
     pins
 }
 
-impl Writer<'_> {
+impl Author<'_> {
     fn fill(&self, template: &str, own: &[(&str, &str)]) -> String {
         let shared = self.values.iter().map(|(name, value)| (*name, value.as_str()));
         sql::fill(template, &own.iter().copied().chain(shared).collect::<Vec<_>>())

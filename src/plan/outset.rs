@@ -12,7 +12,7 @@ const LASTING: [&str; 6] = ["control", "scatter_queries", "sequences", "throttle
 
 /// Not `Debug`, since it may hold passwords.
 #[derive(Clone)]
-pub struct Standing {
+pub struct Outset {
     /// `None` before the first.
     pub last_move: Option<String>,
     pub spec: Spec,
@@ -23,7 +23,7 @@ pub struct Standing {
     pub settings: toml::Table,
 }
 
-impl Standing {
+impl Outset {
     pub fn new(spec: Spec) -> Self {
         let (tables, addresses, settings) = Default::default();
         Self { last_move: None, spec, tables, addresses, settings }
@@ -162,14 +162,14 @@ mod tests {
     fn changed_keys_and_homes_take_their_new_values() {
         let changing = "name = 'a'\nshards = { a = '${A}', b = '${B}' }\nfrom.shards = ['a']\nto.shards = ['b']
             [tables]\n'*' = { from = 'x', to = ['y', 'z'] }\nlog.home = { from = 'a', to = 'b' }";
-        let standing = Standing::after(changing, "plan").unwrap();
+        let outset = Outset::after(changing, "plan").unwrap();
         let key = vec!["y".to_owned(), "z".to_owned()];
-        assert_eq!(standing.tables.others, Some(TableRule::Key { from: key.clone(), to: key }));
+        assert_eq!(outset.tables.others, Some(TableRule::Key { from: key.clone(), to: key }));
         assert_eq!(
-            Vec::from_iter(standing.tables.named.into_values()),
+            Vec::from_iter(outset.tables.named.into_values()),
             [TableRule::Home { from: "b".into(), to: "b".into() }]
         );
-        assert_eq!(standing.addresses["b"], "${B}");
+        assert_eq!(outset.addresses["b"], "${B}");
     }
 
     #[test]

@@ -11,12 +11,12 @@
 //! While a target works on one batch, the next is folded, so batches grow as the target falls behind.
 
 use super::apply::Applier;
-use super::route::Router;
+use super::route::Sorter;
 use crate::error::Result;
 use crate::failpoint;
 use crate::pg::Lsn;
 use crate::pg::pgoutput::{self, Message};
-use crate::pg::replication::{Event, Replication};
+use crate::pg::replication::{Frame, Replication};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -29,14 +29,13 @@ use tokio::time::{Instant, sleep_until};
 
 /// The least time between two batches for a target, unless someone is waiting. Larger batches cost
 /// less for each row, so it grows to a quarter of the lag, within these bounds.
-const LINGER: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(100)];
+const LINGER: [Duration; 2] = [Duration::from_millis(25), Duration::from_millis(250)];
 /// How often a target that gets no changes stores its position, which lets the slot advance.
 const IDLE_PROGRESS: Duration = Duration::from_secs(2);
 const FEEDBACK: Duration = Duration::from_millis(500);
-/// Reading each message as it comes wakes both ends for every few bytes. A pause after a short read
-/// lets them gather. It is this share of the linger.
-const PACE_DIVISOR: u32 = 25;
-const SHORT_READ_BYTES: usize = 128 << 10;
+/// Reading each message as it comes wakes both ends for every few bytes, and has the server send each
+/// as a packet. A pause once all is read lets them gather. It is a twentieth of the lag, within these bounds.
+const PACE: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(25)];
 
 #[derive(Clone)]
 pub struct Orders {
@@ -76,13 +75,13 @@ impl Link {
     }
 }
 
-pub struct Reader {
+pub struct Feed {
     connection: Replication,
-    router: Router,
-    /// In the order of the router's outboxes.
+    sorter: Sorter,
+    /// In the order of the sorter's outboxes.
     links: Vec<Link>,
     batches: JoinSet<Result<(usize, Applier, Option<Watermark>)>>,
-    /// Where batches run. The reader has a thread to itself.
+    /// Where batches run. The feed has a thread to itself.
     workers: Handle,
     batch_bytes: usize,
     read: Watermark,
@@ -90,18 +89,21 @@ pub struct Reader {
     seen: Lsn,
     in_transaction: bool,
     /// The beginning of a transaction that is past the limit.
-    held: Option<Event>,
-    linger: Duration,
+    held: Option<Frame>,
+    /// When the transaction in hand committed, by the source's clock.
+    committed_micros: i64,
+    /// From then until the server sent the last message.
+    lag: Duration,
     /// Links that have not reached this do not linger.
     hurry: Lsn,
     acknowledged: Lsn,
     feedback_due: Instant,
 }
 
-impl Reader {
+impl Feed {
     pub fn new(
         connection: Replication,
-        router: Router,
+        sorter: Sorter,
         links: Vec<Link>,
         start: Lsn,
         workers: Handle,
@@ -111,7 +113,7 @@ impl Reader {
         let (batches, feedback_due) = (JoinSet::new(), Instant::now());
         Self {
             connection,
-            router,
+            sorter,
             links,
             batches,
             workers,
@@ -120,7 +122,8 @@ impl Reader {
             seen: start,
             in_transaction: false,
             held: None,
-            linger: LINGER[0],
+            committed_micros: 0,
+            lag: Duration::ZERO,
             acknowledged: Lsn(0),
             hurry: start,
             feedback_due,
@@ -132,12 +135,12 @@ impl Reader {
         mut orders: watch::Receiver<Orders>,
         applied: watch::Sender<Applied>,
     ) -> Result<Infallible> {
-        let mut short_read = false;
+        let mut drained = false;
         loop {
             // Read after the socket, so that all in the buffer committed before any limit not yet seen.
             let Orders { writes, limit, eager, tracking } = orders.borrow_and_update().clone();
-            self.router.writes = writes;
-            self.router.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking[&outbox.target].clone());
+            self.sorter.writes = writes;
+            self.sorter.outboxes.iter_mut().for_each(|outbox| outbox.tracking = tracking[&outbox.target].clone());
             let now = Instant::now();
             let hungry = self.route(limit, now)?;
             if !self.in_transaction {
@@ -148,7 +151,7 @@ impl Reader {
             }
             self.dispatch(now);
             let reached =
-                self.router.outboxes.iter().zip(&self.links).map(|(outbox, link)| (outbox.target, link.reached));
+                self.sorter.outboxes.iter().zip(&self.links).map(|(outbox, link)| (outbox.target, link.reached));
             if !applied.borrow().iter().copied().eq(reached.clone()) {
                 applied.send_replace(reached.collect());
             }
@@ -160,9 +163,9 @@ impl Reader {
             }
 
             let wake = self.next_batch_due().map_or(self.feedback_due, |due| due.min(self.feedback_due));
-            if hungry && std::mem::take(&mut short_read) && !eager {
+            if hungry && std::mem::take(&mut drained) && !eager {
                 // Blocks the thread on purpose: were it polling, each packet would wake it.
-                std::thread::sleep(self.linger / PACE_DIVISOR);
+                std::thread::sleep((self.lag / 20).clamp(PACE[0], PACE[1]));
             }
             tokio::select! {
                 biased;
@@ -175,7 +178,7 @@ impl Reader {
                     }
                 }
                 Ok(()) = orders.changed() => {}
-                bytes = self.connection.read(), if hungry => short_read = bytes? < SHORT_READ_BYTES,
+                all = self.connection.read(), if hungry => drained = all?,
                 () = sleep_until(wake) => {}
             }
         }
@@ -193,8 +196,8 @@ impl Reader {
             let (data, sent_micros) =
                 match self.held.take().map_or_else(|| self.connection.buffered(), |event| Ok(Some(event)))? {
                     None => return Ok(true),
-                    Some(Event::Data { message, sent_micros }) => (message, sent_micros),
-                    Some(Event::Keepalive { sent, reply }) => {
+                    Some(Frame::Data { message, sent_micros }) => (message, sent_micros),
+                    Some(Frame::Keepalive { sent, reply }) => {
                         if !self.in_transaction {
                             self.seen = self.seen.max(sent);
                         }
@@ -205,35 +208,35 @@ impl Reader {
                     }
                 };
             match pgoutput::parse(&data)? {
-                Message::Begin { commit } if commit >= limit => {
+                Message::Begin { commit, .. } if commit >= limit => {
                     self.seen = self.seen.max(commit);
-                    self.held = Some(Event::Data { message: data, sent_micros });
+                    self.held = Some(Frame::Data { message: data, sent_micros });
                     return Ok(false);
                 }
-                message @ Message::Begin { .. } => {
+                message @ Message::Begin { unix_micros, .. } => {
+                    self.committed_micros = unix_micros;
                     self.in_transaction = true;
-                    self.router.feed(message, &data)?;
+                    self.sorter.take(message, &data)?;
                 }
                 message @ Message::Commit { end, unix_micros } => {
-                    self.router.feed(message, &data)?;
+                    self.sorter.take(message, &data)?;
                     self.in_transaction = false;
-                    let lag = Duration::from_micros(sent_micros.saturating_sub(unix_micros).max(0) as u64);
-                    self.linger = (lag / 4).clamp(LINGER[0], LINGER[1]);
                     self.read = Watermark { position: self.read.position.max(end), unix_micros };
-                    if std::mem::take(&mut self.router.marked) {
+                    if std::mem::take(&mut self.sorter.marked) {
                         self.hurry = end;
                     }
                     self.dispatch(now);
                 }
-                message => self.router.feed(message, &data)?,
+                message => self.sorter.take(message, &data)?,
             }
+            self.lag = Duration::from_micros(sent_micros.saturating_sub(self.committed_micros).max(0) as u64);
         }
     }
 
     /// Reading must wait until this link has sent what it holds. A batch ends inside a transaction
     /// only if that is large, and then the commit follows as soon as it ends.
     fn must_send(&self, index: usize) -> bool {
-        let bytes = self.router.outboxes[index].fold.bytes;
+        let bytes = self.sorter.outboxes[index].fold.bytes;
         if self.in_transaction {
             bytes >= 2 * self.batch_bytes
         } else {
@@ -250,8 +253,12 @@ impl Reader {
             Some(link.sent_at)
         } else if self.in_transaction {
             None
-        } else if self.router.outboxes[index].fold.bytes > 0 {
-            Some(if link.reached.position < self.hurry { link.sent_at } else { link.sent_at + self.linger })
+        } else if self.sorter.outboxes[index].fold.bytes > 0 {
+            Some(if link.reached.position < self.hurry {
+                link.sent_at
+            } else {
+                link.sent_at + (self.lag / 4).clamp(LINGER[0], LINGER[1])
+            })
         } else {
             (link.flushed < self.read.position).then(|| link.sent_at + IDLE_PROGRESS)
         }
@@ -264,7 +271,7 @@ impl Reader {
     fn dispatch(&mut self, now: Instant) {
         for index in 0..self.links.len() {
             let due = self.due(index).is_some_and(|due| due <= now);
-            let (link, fold) = (&mut self.links[index], &mut self.router.outboxes[index].fold);
+            let (link, fold) = (&mut self.links[index], &mut self.sorter.outboxes[index].fold);
             if link.applier.is_some() && !link.open && fold.bytes == 0 && link.reached.position < self.read.position {
                 link.reached = self.read;
             }
