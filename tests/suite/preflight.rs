@@ -74,7 +74,7 @@ async fn servers_that_are_unfit_are_refused() {
     world.run("check").await.exits(3).says(&[
         "shard a has wal_level = replica",
         "shard a has 1 of max_replication_slots free",
-        "of max_connections free, and the move needs 15",
+        "of max_connections free, and the move needs 18",
         "shard old is the same database as b",
         "shard a lacks the role app",
         "scatter_queries = \"filtered\"",
