@@ -9,7 +9,6 @@ use tracing_subscriber::fmt::format::Writer;
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
     Text,
-    /// One object a line, and no progress bar
     Json,
 }
 
