@@ -130,7 +130,8 @@ impl Worker {
         let begin = self.begin(job, staged);
         // The two requests go out in this order, and share a round trip.
         let writers = each(&targets, async |(_, session)| {
-            Ok(tokio::try_join!(biased; session.batch(&begin), columns.writer(session))?.1)
+            let (begun, writer) = tokio::join!(biased; session.batch(&begin), columns.writer(session));
+            begun.and(writer)
         });
         let (node, writers) = tokio::try_join!(from.open_between(&lock, &query, table.format(), "COMMIT"), writers)?;
         if node != [file.node.to_string()] {

@@ -224,7 +224,7 @@ impl<'a> Seat<'a> {
         if step == Step::Reslot && self.failed_mends >= MOST_FAILED_MENDS {
             shift.drop_slots().await?;
             return Err(Error::blocked(
-                "the slots keep being lost while the stream is held for a mend, as it is for all of a table that has no key\n    \
+                "the slots keep being lost while the stream is held for a mend, as it is while a table that has no key is copied and indexed\n    \
                  Raise max_retained_wal, max_slot_wal_keep_size or the throttle.",
             ));
         }
@@ -263,7 +263,10 @@ impl<'a> Seat<'a> {
         if errand.done.last().is_some_and(|done| *done != Step::Publish) {
             self.store.set_blocked(None).await?;
             self.patience.progress();
-            self.failed_mends *= u32::from(!matches!(step, Step::Copy | Step::Recopy));
+            // In that stage there are indexes still to build, and the copy is not safe until they are.
+            let through =
+                matches!(step, Step::Copy | Step::Recopy | Step::Finish) && shift.state.stage != Stage::CatchingUp;
+            self.failed_mends *= u32::from(!through);
         }
         self.shift = Some(shift).filter(|shift| !shift.spent);
         Ok(None)
@@ -280,8 +283,8 @@ impl<'a> Seat<'a> {
         }
         self.shift = None;
         self.errands.clear();
-        self.failed_mends +=
-            u32::from(self.last_step.is_some() && self.fleet.progress.read().activity == steps::MENDING);
+        let holds_stream = |step| step == Step::Finish || self.fleet.progress.read().activity == steps::MENDING;
+        self.failed_mends += u32::from(self.last_step.is_some_and(holds_stream));
         let hook_failed = self.last_step.take() == Some(Step::Hooks);
         let tidy = async {
             self.store.set_blocked(Some(&error).filter(|_| !self.stop.is_cancelled())).await?;

@@ -10,19 +10,22 @@ use std::time::{Duration, Instant};
 /// The longest that the application's queries queue behind a lock request of ours.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(200);
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
-/// Transactions that are sent without waiting for answers.
-const PIPELINE: usize = 32;
+/// Transactions that are sent without waiting for answers. One transaction of the application could queue behind
+/// them all, so they share the timeout.
+const PIPELINE: u32 = 32;
 
-fn briefly(statements: &str) -> String {
-    format!("SET LOCAL lock_timeout = {}; {statements}", LOCK_TIMEOUT.as_millis())
+fn briefly(timeout: Duration, statements: &str) -> String {
+    format!("SET LOCAL lock_timeout = {}; {statements}", timeout.as_millis())
 }
 
 impl Move {
     /// Like [`Self::alter`] for many relations, each in a transaction of its own, and in any order.
     pub async fn alter_all(&self, shard: ShardId, changes: &[(String, String)]) -> Result<()> {
-        for chunk in changes.chunks(PIPELINE) {
+        for chunk in changes.chunks(PIPELINE as usize) {
             // No lock is held while the log is flushed: the empty transaction at the end does that for all.
-            let unflushed = chunk.iter().map(|(_, it)| briefly(&format!("SET LOCAL synchronous_commit = off; {it}")));
+            let unflushed = chunk
+                .iter()
+                .map(|(_, it)| briefly(LOCK_TIMEOUT / PIPELINE, &format!("SET LOCAL synchronous_commit = off; {it}")));
             let all: Vec<_> = unflushed.chain([String::new()]).collect();
             let mut answers = join_all(all.iter().map(|statements| self.run(shard, statements))).await;
             answers.pop().transpose()?;
@@ -35,7 +38,7 @@ impl Move {
 
     /// Waits only briefly for the lock each time.
     pub async fn alter(&self, shard: ShardId, relation: &str, statements: &str) -> Result<()> {
-        let statements = briefly(statements);
+        let statements = briefly(LOCK_TIMEOUT, statements);
         let deadline = Instant::now() + LOCK_PATIENCE;
         let mut attempt = self.run(shard, &statements).await;
         while attempt.as_ref().is_err_and(Error::is_contention) {

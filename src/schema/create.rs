@@ -11,6 +11,7 @@ use crate::fleet::{Move, each};
 use crate::pg::{Access, sql};
 use crate::placement::{ShardId, Side};
 use crate::plan::TableName;
+use futures_util::future::join_all;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use tokio_postgres::error::SqlState;
@@ -121,16 +122,22 @@ async fn run_stored(mv: &Move, shard: ShardId, part: Part) -> Result<()> {
     let waves = if part == Part::Indexes { waves(&statements) } else { vec![vec![statements]] };
     for wave in waves {
         let (lanes, wave) = (wave.len().min(LANES), Mutex::new(wave.into_iter()));
+        let left = || wave.lock().expect("no panic under this lock");
         let lane = async |_| {
             let session = mv.writer(shard, "schema").await?;
-            let next = || wave.lock().expect("no panic under this lock").next();
-            while let Some(statements) = next() {
-                Lane { mv, session: &session, part, small }.run(&statements).await?;
+            for statements in std::iter::from_fn(|| left().next()) {
+                let lane = Lane { mv, session: &session, part, small };
+                lane.run(&statements).await.inspect_err(|_| left().by_ref().for_each(drop))?;
+            }
+            if part == Part::Tables {
+                // `pg_dump` sets it between tables.
+                session.batch("RESET default_table_access_method").await?;
             }
             mv.put_back(shard, Access::Write, session);
             Ok(())
         };
-        each(0..lanes, lane).await?;
+        // A lane that was dropped would go on building on the server.
+        join_all((0..lanes).map(lane)).await.into_iter().collect::<Result<()>>()?;
     }
     // This commit flushes those before it.
     mv.run(shard, "").await

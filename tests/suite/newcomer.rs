@@ -15,8 +15,10 @@ fn stdout(arguments: &[&str]) -> String {
 fn each_command_has_examples_a_man_page_and_a_line_in_the_docs() {
     let (help, folder) = (stdout(&["--help"]), tempfile::tempdir().unwrap());
     stdout(&["man", folder.path().to_str().unwrap()]);
-    let listed = help.split_once("Commands:\n").unwrap().1.lines().map_while(|line| line.split_whitespace().next());
-    let commands = listed.filter(|name| !["help", "switch"].contains(name)).chain(["switch reads", "switch writes"]);
+    let listed =
+        help.split_once("Commands:\n").unwrap().1.lines().map_while(|line| line.strip_prefix("  ")?.split(' ').next());
+    let commands =
+        listed.filter(|name| !["", "help", "switch"].contains(name)).chain(["switch reads", "switch writes"]);
     for command in commands {
         let words: Vec<_> = command.split(' ').collect();
         let help = stdout(&[&words[..], &["--help"]].concat());

@@ -192,15 +192,29 @@ async fn a_rollback_overrules_a_command_that_would_switch_again_and_an_abandoned
 
 #[tokio::test]
 async fn a_mend_that_cannot_outrun_max_retained_wal_asks_for_help() {
-    let world = split(
-        "CREATE TABLE keyless AS SELECT 1 AS t, repeat('x', 1000) FROM generate_series(1, 2000)",
-        "throttle = { copy = '200kB/s', max_retained_wal = '16MB' }",
-    )
-    .await;
+    let schema = "CREATE TABLE keyless AS SELECT 1 AS t, repeat('x', 1000) FROM generate_series(1, 2000)";
+    outrun(split(schema, "throttle = { copy = '200kB/s', max_retained_wal = '16MB' }").await, "copy").await;
+}
+
+#[tokio::test]
+async fn so_does_an_index_that_is_built_after_the_mend() {
+    let schema = "CREATE FUNCTION slow(t int) RETURNS int IMMUTABLE LANGUAGE sql
+            AS 'SELECT t FROM pg_sleep(CASE WHEN current_database() = ''a'' THEN 60 ELSE 0 END)';
+        CREATE TABLE keyless AS SELECT 1 AS t; CREATE INDEX ON keyless (slow(t))";
+    outrun(split(schema, "throttle.max_retained_wal = '16MB'").await, "create_index").await;
+}
+
+/// Fills the source's log for as long as the target is seen at some work.
+async fn outrun(world: World, work: &str) {
     let mut run = world.spawn("run");
-    while run.try_wait().unwrap().is_none() {
-        if world.sql("a", "SELECT count(*) > 0 FROM pg_stat_progress_copy").await == ["t"] {
-            world.sql("old", "SELECT pg_logical_emit_message(true, '', repeat('x', 6000000)) IS NULL").await;
+    let writes =
+        "INSERT INTO keyless (t) VALUES (1); SELECT pg_logical_emit_message(true, '', repeat('x', 6000000)) IS NULL";
+    let deadline = Instant::now() + crate::support::PATIENCE;
+    while run.try_wait().unwrap().is_none() && Instant::now() < deadline {
+        if world.sql("a", &format!("SELECT count(*) > 0 FROM pg_stat_progress_{work} WHERE datname = 'a'")).await
+            == ["t"]
+        {
+            world.sql("old", writes).await;
         }
         tokio::time::sleep(Duration::from_millis(300)).await;
     }
