@@ -32,17 +32,18 @@ CREATE SEQUENCE IF NOT EXISTS reshard.gate;
 -- When switched reads fall back, in microseconds since 1970. A table would bloat with its renewals.
 CREATE SEQUENCE IF NOT EXISTS reshard.lease;
 
+-- Without their LIMITs the planner expects thousands of rows, and takes 40 ms to compile each query of the map.
 CREATE OR REPLACE VIEW reshard.sides AS
 SELECT map_move_id AS move_id, epoch, writes,
        CASE WHEN reads <> writes AND pg_sequence_last_value('reshard.lease') > extract(epoch FROM clock_timestamp()) * 1000000
             THEN reads ELSE writes END AS reads,
        CASE WHEN reads <> writes
             THEN timestamptz 'epoch' + coalesce(pg_sequence_last_value('reshard.lease'), 0) * interval '1 microsecond' END AS reads_until
-FROM reshard.shard WHERE epoch IS NOT NULL;
+FROM reshard.shard WHERE epoch IS NOT NULL LIMIT 1;
 
 CREATE OR REPLACE VIEW reshard.map AS
 SELECT s.epoch, map || jsonb_build_object('shards', locations, 'writes', s.writes, 'reads', s.reads, 'reads_until', reads_until) AS map
-FROM reshard.sides s, reshard.shard;
+FROM reshard.sides s, (SELECT map, locations FROM reshard.shard LIMIT 1) shard;
 
 GRANT SELECT ON reshard.map, reshard.sides, reshard.gate, reshard.lease TO PUBLIC;
 

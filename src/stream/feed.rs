@@ -238,7 +238,7 @@ impl Feed {
     fn must_send(&self, index: usize) -> bool {
         let bytes = self.sorter.outboxes[index].fold.bytes;
         if self.in_transaction {
-            bytes >= 2 * self.batch_bytes
+            bytes >= self.batch_bytes + self.batch_bytes / 4
         } else {
             bytes >= self.batch_bytes || self.links[index].open
         }

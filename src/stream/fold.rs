@@ -15,7 +15,7 @@ use std::ops::Range;
 const NULL: [u8; 4] = (-1i32).to_be_bytes();
 /// Stands for a value that the log left out because it did not change.
 pub const GAP: [u8; 4] = (-2i32).to_be_bytes();
-/// About what a map entry costs beyond the bytes of the row.
+/// About what a map entry and its allocation cost beyond the bytes of the row.
 const ENTRY_BYTES: usize = 128;
 
 pub type Row = Vec<u8>;
@@ -168,7 +168,7 @@ impl Fold {
         let (stored, entries) = (changes.arena.len(), changes.pending.len() + changes.deleted.len());
         changes.change(table.key.len(), old, new);
         let added = (changes.pending.len() + changes.deleted.len()).saturating_sub(entries);
-        self.bytes += changes.arena.len() - stored + added * ENTRY_BYTES;
+        self.bytes += changes.arena.len() - stored + added * size_of::<Pending>();
     }
 
     pub fn lose(&mut self, index: usize) {

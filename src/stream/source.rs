@@ -19,8 +19,8 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 /// The most that the folds of all links hold between transactions. Batches in flight, their arrays
-/// and large transactions take a small multiple.
-const FOLD_BYTES: usize = 48 << 20;
+/// and large transactions take about eight times as much.
+const FOLD_BYTES: usize = 24 << 20;
 
 pub struct Source {
     pub shard: ShardId,
@@ -172,7 +172,7 @@ async fn read(
     started?;
     // Only one side's links carry changes at a time.
     let busy = Side::BOTH.map(|side| topology.all().map(|shard| topology.targets(side, shard).len()).sum::<usize>());
-    let batch_bytes = (FOLD_BYTES / busy[0].max(busy[1])).clamp(64 << 10, 12 << 20);
+    let batch_bytes = (FOLD_BYTES / busy[0].max(busy[1])).clamp(64 << 10, 6 << 20);
     Feed::new(connection, sorter, links, earliest, workers, batch_bytes).run(orders, applied).await
 }
 

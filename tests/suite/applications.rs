@@ -291,3 +291,12 @@ async fn a_snapshot_from_before_the_switch_cannot_enter_and_still_sees_each_row_
     assert_eq!(rows(&client, &format!("SELECT reshard.enter(1); {OWNED}")).await.unwrap(), ["", "100"]);
     assert_eq!(rows(&client, "SELECT reshard.enter(4)").await.unwrap_err().code().unwrap().code(), "40001");
 }
+
+#[tokio::test]
+async fn asking_for_the_map_is_too_cheap_to_be_compiled() {
+    let world = crate::copy::split(crate::copy::EV, "").await;
+    world.ok("run --until caught-up").await;
+    let query = "EXPLAIN (FORMAT json) SELECT (SELECT map FROM reshard.map WHERE s.epoch > 0) FROM reshard.sides s";
+    let plan: serde_json::Value = serde_json::from_str(&world.sql("a", query).await[0]).unwrap();
+    assert!(plan[0]["Plan"]["Total Cost"].as_f64().unwrap() < 1000.0, "{plan}");
+}
