@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 
-const READ_BYTES: usize = 256 << 10;
+pub const READ_BYTES: usize = 256 << 10;
 
 pub enum Frame {
     /// One pgoutput message, and when the server sent it.
@@ -64,9 +64,9 @@ impl Replication {
         }
     }
 
-    /// Waits for more bytes, and says whether it has read all that have come. Nothing is lost if it is cancelled.
-    pub async fn read(&mut self) -> Result<bool> {
-        Ok(self.wire.fill(READ_BYTES).await.context(&self.place)? < READ_BYTES)
+    /// Waits for more bytes, and returns how many came. Nothing is lost if it is cancelled.
+    pub async fn read(&mut self) -> Result<usize> {
+        self.wire.fill(READ_BYTES).await.context(&self.place)
     }
 
     /// Lets the server forget everything before `flushed`.

@@ -29,8 +29,8 @@ pub async fn connect(
     tcp: TcpStream,
 ) -> Result<(TlsStream<BufReader<TcpStream>>, Option<Vec<u8>>)> {
     let name = ServerName::try_from(host.name.clone()).map_err(|error| Error::usage(error.to_string()))?;
-    // By itself, rustls reads 4 kB at a time.
-    let tcp = BufReader::with_capacity(64 << 10, tcp);
+    // By itself, rustls reads 4 kB at a time. On a fast network the kernel widens its window only for larger reads.
+    let tcp = BufReader::with_capacity(1 << 20, tcp);
     let stream = TlsConnector::from(Arc::new(config(endpoint)?)).connect(name, tcp).await?;
     let binding = stream.get_ref().1.peer_certificates().and_then(<[_]>::first).and_then(|own| {
         use algorithms::*;

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::failpoint;
 use crate::pg::Lsn;
 use crate::pg::pgoutput::{self, Message};
-use crate::pg::replication::{Frame, Replication};
+use crate::pg::replication::{Frame, READ_BYTES, Replication};
 use crate::placement::{ShardId, Side};
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -36,6 +36,8 @@ const FEEDBACK: Duration = Duration::from_millis(500);
 /// Reading each message as it comes wakes both ends for every few bytes, and has the server send each
 /// as a packet. A pause once all is read lets them gather. It is a twentieth of the lag, within these bounds.
 const PACE: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(25)];
+/// Less than any socket's window holds.
+const TRICKLE_BYTES: usize = 32 << 10;
 
 #[derive(Clone)]
 pub struct Orders {
@@ -135,7 +137,7 @@ impl Feed {
         mut orders: watch::Receiver<Orders>,
         applied: watch::Sender<Applied>,
     ) -> Result<Infallible> {
-        let mut drained = false;
+        let mut pause = None;
         loop {
             // Read after the socket, so that all in the buffer committed before any limit not yet seen.
             let Orders { writes, limit, eager, tracking } = orders.borrow_and_update().clone();
@@ -163,9 +165,9 @@ impl Feed {
             }
 
             let wake = self.next_batch_due().map_or(self.feedback_due, |due| due.min(self.feedback_due));
-            if hungry && std::mem::take(&mut drained) && !eager {
+            if let Some(pause) = pause.take_if(|_| hungry).filter(|_| !eager) {
                 // Blocks the thread on purpose: were it polling, each packet would wake it.
-                std::thread::sleep((self.lag / 20).clamp(PACE[0], PACE[1]));
+                std::thread::sleep(pause);
             }
             tokio::select! {
                 biased;
@@ -178,7 +180,7 @@ impl Feed {
                     }
                 }
                 Ok(()) = orders.changed() => {}
-                all = self.connection.read(), if hungry => drained = all?,
+                bytes = self.connection.read(), if hungry => pause = pause_after(bytes?, self.lag),
                 () = sleep_until(wake) => {}
             }
         }
@@ -283,6 +285,29 @@ impl Feed {
                 Ok((index, applier, commit))
             };
             self.batches.spawn_on(batch, &self.workers);
+        }
+    }
+}
+
+/// A larger read may have been all that the window held, with more waiting on the server. A long pause
+/// would then cap the stream at one window a pause.
+fn pause_after(bytes_read: usize, lag: Duration) -> Option<Duration> {
+    match bytes_read {
+        ..TRICKLE_BYTES => Some((lag / 20).clamp(PACE[0], PACE[1])),
+        TRICKLE_BYTES..READ_BYTES => Some(PACE[0]),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_window_holds_a_backlog_to_under_50_megabytes_a_second() {
+        for window in [64 << 10, 128 << 10, 200 << 10, 4 << 20] {
+            let pause = pause_after(window, Duration::from_hours(1)).unwrap_or_default();
+            assert!(window as f64 / pause.as_secs_f64() > 50e6, "{window}");
         }
     }
 }
