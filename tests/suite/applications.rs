@@ -243,13 +243,14 @@ async fn each_epoch_is_announced_and_the_map_is_as_documented() {
     );
     assert_eq!(fields(&map), fields(documented.split("```json").nth(1).unwrap().split("```").next().unwrap()));
     assert!(!map.contains("password") && !map.contains(&world.shards["a"][20..40]));
-    for forbidden in [
-        "SELECT setval('reshard.gate', 1)",
-        "SELECT setval('reshard.lease', 1)",
-        "TABLE reshard.shard",
-        "UPDATE reshard.sides SET writes = 'to'",
+    for (forbidden, code) in [
+        ("SELECT setval('reshard.gate', 1)", "42501"),
+        ("SELECT setval('reshard.lease', 1)", "42501"),
+        ("TABLE reshard.shard", "42501"),
+        // No role can write through this view.
+        ("UPDATE reshard.sides SET writes = 'to'", "55000"),
     ] {
-        assert_eq!(rows(&client, forbidden).await.unwrap_err().code().unwrap().code(), "42501", "{forbidden}");
+        assert_eq!(rows(&client, forbidden).await.unwrap_err().code().unwrap().code(), code, "{forbidden}");
     }
 }
 
