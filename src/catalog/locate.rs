@@ -4,13 +4,13 @@ use super::{Column, Route, Table};
 use crate::error::Result;
 use crate::pg::copy::Format;
 use crate::placement::{Homes, Key, KeyType, Micros, Side, Topology};
+use hashbrown::HashTable;
 use std::borrow::Cow;
 use std::hash::BuildHasher;
 
-const REMEMBERED: usize = 4096;
+const REMEMBERED: usize = 7000;
 const SHORT_KEY: usize = 38;
 
-#[derive(Clone, Copy)]
 struct Memory {
     key: [u8; SHORT_KEY],
     len: u8,
@@ -18,51 +18,81 @@ struct Memory {
     homes: Homes,
 }
 
+impl Memory {
+    fn key(&self) -> &[u8] {
+        &self.key[..self.len.into()]
+    }
+}
+
 /// Rows of one tenant come again and again, so recent answers are kept.
 pub struct Locator {
     format: Format,
-    recent: Vec<Option<Memory>>,
-    hasher: foldhash::fast::FixedState,
+    recent: HashTable<Memory>,
+    hasher: foldhash::fast::RandomState,
 }
 
 impl Locator {
     pub fn new(format: Format) -> Self {
-        Self { format, recent: vec![None; REMEMBERED], hasher: Default::default() }
+        Self { format, recent: HashTable::new(), hasher: Default::default() }
     }
 
-    /// For the fields of a COPY row. `None` if the row has no owner.
-    #[inline]
-    pub fn of_row(&mut self, topology: &Topology, table: &Table, fields: &[u8]) -> Result<Option<Homes>> {
-        let format = self.format;
-        self.of(topology, table, |place| format.value(fields, place))
-    }
-
-    /// For a row whose value at each place is `value(place)`.
+    /// For a row whose value at each place is `value(place)`. `None` if the row has no owner.
     pub fn of<'a>(
         &mut self,
         topology: &Topology,
         table: &Table,
         value: impl Fn(usize) -> Result<Option<Cow<'a, [u8]>>>,
     ) -> Result<Option<Homes>> {
-        let simple = match &table.route {
-            Route::Keyed { from, to } if from[..] == [0] && to[..] == [0] => {
-                value(0)?.filter(|key| key.len() <= SHORT_KEY)
-            }
-            _ => None,
-        };
-        let Some(key) = simple else { return work_out(topology, table, self.format, value) };
-        let (slot, key_type) =
-            (&mut self.recent[self.hasher.hash_one(&key) as usize % REMEMBERED], table.key_type(Side::From));
-        if let Some(known) =
-            slot.as_ref().filter(|known| known.key_type == key_type && known.key[..known.len.into()] == *key)
-        {
+        let key = if first_is_key(table) { value(0)?.filter(|key| key.len() <= SHORT_KEY) } else { None };
+        let Some(key) = key else { return work_out(topology, table, self.format, value) };
+        let (hash, key_type) = (self.hasher.hash_one(&*key), table.key_type(Side::From));
+        if let Some(known) = self.recent.find(hash, |known| known.key_type == key_type && known.key() == &*key) {
             return Ok(Some(known.homes));
         }
-        let homes = work_out(topology, table, self.format, value)?;
-        *slot = homes.map(|homes| Memory { key: [0; SHORT_KEY], len: key.len() as u8, key_type, homes });
-        slot.iter_mut().for_each(|memory| memory.key[..key.len()].copy_from_slice(&key));
-        Ok(homes)
+        let Some(homes) = work_out(topology, table, self.format, value)? else { return Ok(None) };
+        if self.recent.len() >= REMEMBERED {
+            self.recent.clear();
+        }
+        let mut memory = Memory { key: [0; SHORT_KEY], len: key.len() as u8, key_type, homes };
+        memory.key[..key.len()].copy_from_slice(&key);
+        self.recent.insert_unique(hash, memory, |known| self.hasher.hash_one(known.key()));
+        Ok(Some(homes))
     }
+}
+
+/// A [`Locator`] for the COPY rows of one table.
+pub struct RowLocator<'a> {
+    topology: &'a Topology,
+    table: &'a Table,
+    /// Empty unless a row begins with its shard key, as an integer in binary.
+    small_keys: &'a [Homes],
+    others: Locator,
+}
+
+impl<'a> RowLocator<'a> {
+    pub fn new(topology: &'a Topology, table: &'a Table, format: Format) -> Self {
+        let numbered =
+            format == Format::Binary && first_is_key(table) && table.key_type(Side::From) == KeyType::Integer;
+        let small_keys = if numbered { topology.small_keys() } else { &[] };
+        Self { topology, table, small_keys, others: Locator::new(format) }
+    }
+
+    #[inline]
+    pub fn of(&mut self, fields: &[u8]) -> Result<Option<Homes>> {
+        // A length, and then a bigint or an integer that is less than 65,536.
+        if let [0, 0, 0, 8, 0, 0, 0, 0, 0, 0, high, low, ..] | [0, 0, 0, 4, 0, 0, high, low, ..] = *fields
+            && let Some(&homes) = self.small_keys.get(usize::from(u16::from_be_bytes([high, low])))
+        {
+            return Ok(Some(homes));
+        }
+        let format = self.others.format;
+        self.others.of(self.topology, self.table, |place| format.value(fields, place))
+    }
+}
+
+/// Whether the first column alone is the shard key, on both sides.
+fn first_is_key(table: &Table) -> bool {
+    matches!(&table.route, Route::Keyed { from, to } if from[..] == [0] && to[..] == [0])
 }
 
 fn work_out<'a>(

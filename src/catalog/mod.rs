@@ -4,7 +4,7 @@ mod layout;
 mod locate;
 
 pub use layout::{Layout, Legacy, Route, Sequence, Stride, Table, typed_key};
-pub use locate::Locator;
+pub use locate::{Locator, RowLocator};
 
 use crate::error::Result;
 use crate::pg::{Session, sql};

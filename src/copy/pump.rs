@@ -1,6 +1,6 @@
 //! Reading rows from a source and loading each into its target.
 
-use crate::catalog::{Column, Locator, Table};
+use crate::catalog::{Column, RowLocator, Table};
 use crate::error::Result;
 use crate::fleet::{Move, each};
 use crate::pg::Session;
@@ -63,7 +63,7 @@ impl Pump<'_> {
     ) -> Result<u64> {
         let Self { mv, side, source, from, table } = self;
         let (format, cut, mut shortened, mut bytes) = (table.format(), columns.cut.len(), Vec::new(), 0);
-        let (mut locator, mut meter) = (Locator::new(format), mv.meter(source));
+        let (mut locator, mut meter) = (RowLocator::new(mv.topology(), table, format), mv.meter(source));
         let account = async |target, (rows, bytes)| {
             mv.progress.deliver(source, target, rows);
             mv.throttle.write(target, bytes).await
@@ -71,9 +71,7 @@ impl Pump<'_> {
         while let Some(mut row) = from.next().await? {
             let mut receivers = 0..writers.len();
             if !table.is_reference() {
-                let target = locator
-                    .of_row(mv.topology(), table, format.fields(row)?)?
-                    .and_then(|homes| homes.target(side, source));
+                let target = locator.of(format.fields(row)?)?.and_then(|homes| homes.target(side, source));
                 receivers = targets.iter().position(|(shard, _)| Some(*shard) == target).map_or(0..0, |at| at..at + 1);
             }
             if cut > 0 {

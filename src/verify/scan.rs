@@ -1,7 +1,7 @@
 //! Reading one table on one shard, and summing the SHA-256 of its rows.
 
 use super::View;
-use crate::catalog::{Locator, Table};
+use crate::catalog::{RowLocator, Table};
 use crate::error::{Context, Result};
 use crate::fleet::Fleet;
 use crate::pg::sql;
@@ -108,7 +108,7 @@ impl Scan {
             totals: BTreeMap::new(),
             named: Vec::new(),
         };
-        let (mut locator, mut meter) = (Locator::new(format), self.fleet.meter(view.shard));
+        let (mut locator, mut meter) = (RowLocator::new(topology, table, format), self.fleet.meter(view.shard));
         meter.table = (view.originals && view.shard == topology.leader(side)).then_some(&table.name);
         let hasher = foldhash::quality::FixedState::default();
         while let Some(row) = reader.next().await? {
@@ -121,7 +121,7 @@ impl Scan {
             let role = if table.is_reference() {
                 Role::Reference
             } else {
-                let homes = locator.of_row(topology, table, fields)?;
+                let homes = locator.of(fields)?;
                 match homes.map(|homes| (homes.on(side), homes.on(side.other()))) {
                     Some((owner, other)) if owner == view.shard && view.originals => {
                         if other == owner {

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::pg::sql;
 use crate::placement::{Key, Scheme};
 use crate::plan::{Draft, Note, Plan};
-use crate::text::printable;
+use crate::text::{printable, size};
 
 /// The largest shard over the mean, past which the plan says so.
 const UNEVEN: f64 = 1.2;
@@ -61,7 +61,7 @@ impl Planner<'_> {
             Some((key, bytes)) => format!(
                 "the key {} alone has {}, and a key is never divided; --isolate gives one a shard of its own",
                 key.text().map_or("NULL".to_owned(), |text| printable(&text)),
-                bytesize::ByteSize(whole(*bytes)).display().si()
+                size(whole(*bytes))
             ),
             None if self.request.rebalance => "its keys and whole tables are too large to share out".to_owned(),
             None => "add --rebalance to even the shards out in the same move".to_owned(),

@@ -73,7 +73,7 @@ impl Format {
     }
 
     /// The value of one of [`Self::fields`]; `None` is NULL.
-    #[inline]
+    #[inline(always)]
     pub fn value(self, fields: &[u8], index: usize) -> Result<Option<Cow<'_, [u8]>>> {
         let (field, _) = self.split(self.split(fields, index)?.1, 1)?;
         Ok(match self {
